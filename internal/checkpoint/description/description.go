@@ -1,0 +1,193 @@
+// Package description is FILE.json, which lies beside a global file and gives its shape and checksum, and
+// the sequence by which the two take their final names.
+package description
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math"
+	"strconv"
+)
+
+const (
+	// Suffix turns a global file's name into its description's.
+	Suffix = ".json"
+	// MaxSize bounds a description. Only the ranks' prefixes make one large.
+	MaxSize = 256 << 20
+
+	maxDimensions = 32
+	format        = "lexfs-array"
+	version       = 1
+)
+
+// The values of Order and RankOrder.
+const (
+	Fortran = "fortran" // first dimension fastest
+	C       = "c"       // last dimension fastest
+)
+
+var (
+	// ErrForeign means that the file with a description's name is some other program's JSON.
+	ErrForeign = errors.New("not a lexfs description")
+	// ErrDamaged means that a description cannot be understood.
+	ErrDamaged = errors.New("damaged description")
+	// ErrVersion means that a description is in a format that this lexfs does not know.
+	ErrVersion = errors.New("unknown description version")
+)
+
+// Description says what a global file holds.
+type Description struct {
+	Global   []int64  `json:"global"` // as stored, so with any ghost sites kept at the edges
+	Order    string   `json:"order"`
+	Element  int64    `json:"element"`
+	Offset   int64    `json:"offset"`
+	Checksum Checksum `json:"scidac"`
+
+	// The decomposition that wrote the file. A reader needs it only to make sense of Prefixes.
+	Grid      []int64   `json:"grid,omitempty"`
+	RankOrder string    `json:"rank_order,omitempty"`
+	Cuts      [][]int64 `json:"cuts,omitempty"`
+	Prefixes  [][]byte  `json:"prefixes,omitempty"` // each block's own header, by rank from 0
+}
+
+type heading struct {
+	Format  string `json:"format"`
+	Version int    `json:"version"`
+}
+
+// Payload is the size of the array in bytes.
+func (d *Description) Payload() int64 {
+	n, _ := product(d.Element, d.Global)
+	return n
+}
+
+// Size is the size of the file.
+func (d *Description) Size() int64 { return d.Offset + d.Payload() }
+
+// Encode returns the text of FILE.json. It refuses what Parse would.
+func (d *Description) Encode() ([]byte, error) {
+	if err := d.check(); err != nil {
+		return nil, fmt.Errorf("cannot describe the file: %w", err)
+	}
+	text, err := json.MarshalIndent(struct {
+		heading
+		*Description
+	}{heading{format, version}, d}, "", "  ")
+	if err != nil {
+		return nil, err
+	}
+	if len(text) >= MaxSize {
+		return nil, fmt.Errorf("the ranks' prefixes need a description of %d bytes, over the limit of %d", len(text), MaxSize)
+	}
+	return append(text, '\n'), nil
+}
+
+// Parse reads the text of FILE.json. Its errors match ErrForeign, ErrVersion or ErrDamaged.
+func Parse(text []byte) (*Description, error) {
+	if foreign(text) {
+		return nil, ErrForeign
+	}
+	if len(text) > MaxSize {
+		return nil, fmt.Errorf("%w: over the limit of %d bytes", ErrDamaged, MaxSize)
+	}
+	var head heading
+	if err := json.Unmarshal(text, &head); err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrDamaged, err)
+	}
+	if head.Format != format {
+		return nil, ErrForeign
+	}
+	if head.Version != version {
+		return nil, fmt.Errorf("%w %d: this lexfs reads version %d; use the lexfs that wrote the file", ErrVersion, head.Version, version)
+	}
+	var body struct {
+		Description
+		Checksum *Checksum `json:"scidac"` // a pointer, to tell a missing checksum from zeros
+	}
+	if err := json.Unmarshal(text, &body); err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrDamaged, err)
+	}
+	if body.Checksum == nil {
+		return nil, fmt.Errorf("%w: scidac is missing", ErrDamaged)
+	}
+	d := &body.Description
+	d.Checksum = *body.Checksum
+	if err := d.check(); err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrDamaged, err)
+	}
+	return d, nil
+}
+
+// foreign reports whether text starts with a whole JSON value and never names our format. Text that is
+// not JSON at all may be what is left of a description, so it does not count.
+func foreign(text []byte) bool {
+	if bytes.Contains(text, []byte(format)) {
+		return false
+	}
+	return len(text) > MaxSize || json.NewDecoder(bytes.NewReader(text)).Decode(new(json.RawMessage)) == nil
+}
+
+func (d *Description) check() error {
+	payload, ok := product(d.Element, d.Global)
+	switch {
+	case len(d.Global) == 0 || len(d.Global) > maxDimensions:
+		return fmt.Errorf("global has %d dimensions, not 1 to %d", len(d.Global), maxDimensions)
+	case d.Order != Fortran && d.Order != C:
+		return fmt.Errorf("order is %.20q, not %q or %q", d.Order, Fortran, C)
+	case !ok:
+		return fmt.Errorf("global %v and element %d must be positive, and their product fit in 63 bits", d.Global, d.Element)
+	case d.Offset < 0 || d.Offset > math.MaxInt64-payload:
+		return fmt.Errorf("offset %d is out of range", d.Offset)
+	}
+	if len(d.Prefixes) == 0 {
+		return nil
+	}
+	if ranks, ok := product(1, d.Grid); !ok || len(d.Grid) == 0 || ranks != int64(len(d.Prefixes)) {
+		return fmt.Errorf("there are %d prefixes, which is not one for each rank of grid", len(d.Prefixes))
+	}
+	for rank, prefix := range d.Prefixes {
+		if len(prefix) != len(d.Prefixes[0]) {
+			return fmt.Errorf("the prefixes of ranks 0 and %d differ in length", rank)
+		}
+	}
+	return nil
+}
+
+// product multiplies positive numbers, and reports whether they were and the result fits.
+func product(n int64, factors []int64) (int64, bool) {
+	for _, f := range factors {
+		if n < 1 || f < 1 || f > math.MaxInt64/n {
+			return 0, false
+		}
+		n *= f
+	}
+	return n, n > 0
+}
+
+// hexPair has the names of the scidacChecksum XML element.
+type hexPair struct {
+	A string `json:"suma"`
+	B string `json:"sumb"`
+}
+
+// MarshalJSON writes the pair in hexadecimal.
+func (c Checksum) MarshalJSON() ([]byte, error) {
+	return json.Marshal(hexPair{fmt.Sprintf("%08x", c.A), fmt.Sprintf("%08x", c.B)})
+}
+
+// UnmarshalJSON reads the pair, with or without leading zeros.
+func (c *Checksum) UnmarshalJSON(text []byte) error {
+	var pair hexPair
+	if err := json.Unmarshal(text, &pair); err != nil {
+		return err
+	}
+	a, errA := strconv.ParseUint(pair.A, 16, 32)
+	b, errB := strconv.ParseUint(pair.B, 16, 32)
+	if errA != nil || errB != nil {
+		return errors.New("suma and sumb must be 32-bit hexadecimal numbers")
+	}
+	*c = Checksum{uint32(a), uint32(b)}
+	return nil
+}
