@@ -1,0 +1,217 @@
+// Package backing is the real directory under a job and its files.
+//
+// Every call is relative to one descriptor, because the job's own mount may lie over the directory.
+// Paths are slash-separated, "." being the top. None can leave the directory, and no symbolic link is
+// ever followed, so neither a peer nor another user can redirect a write.
+package backing
+
+import (
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// Options tunes a Dir.
+type Options struct {
+	Fault Fault
+}
+
+// Dir is an open backing directory. It is safe for concurrent use.
+type Dir struct {
+	fd   int
+	path string
+	opts Options
+}
+
+// OpenDir opens a backing directory. Links in this one path are the user's own, and are followed.
+func OpenDir(name string, o Options) (*Dir, error) {
+	abs, err := filepath.Abs(name)
+	if err == nil {
+		abs, err = filepath.EvalSymlinks(abs)
+	}
+	if err != nil {
+		return nil, err
+	}
+	fd, err := unix.Open(abs, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, wrap("open", name, err)
+	}
+	return &Dir{fd: fd, path: abs, opts: o}, nil
+}
+
+// Path returns the directory's absolute path, for messages. It may lead into the mount.
+func (d *Dir) Path() string { return d.path }
+
+// Close closes the directory. Its open files stay usable.
+func (d *Dir) Close() error { return unix.Close(d.fd) }
+
+// Confined reports whether name is a clean path within a directory. Names need not be UTF-8.
+func Confined(name string) bool {
+	return filepath.IsLocal(name) && path.Clean(name) == name && !strings.ContainsRune(name, 0)
+}
+
+func wrap(op, name string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return &fs.PathError{Op: op, Path: name, Err: err}
+}
+
+func retry(call func() error) error {
+	for {
+		if err := call(); !errors.Is(err, unix.EINTR) {
+			return err
+		}
+	}
+}
+
+func openat(dir int, name string, flags int, mode uint32) (fd int, err error) {
+	err = retry(func() (err error) {
+		fd, err = unix.Openat(dir, name, flags|unix.O_NOFOLLOW|unix.O_CLOEXEC, mode)
+		return err
+	})
+	return fd, err
+}
+
+// walk calls do with the parent directory of name and its last element. It goes one element at a time
+// because openat2 is newer than many clusters' kernels.
+func (d *Dir) walk(name string, do func(parent int, leaf string) error) error {
+	if !Confined(name) {
+		return unix.EINVAL
+	}
+	parent := d.fd
+	for {
+		element, rest, more := strings.Cut(name, "/")
+		if !more {
+			break
+		}
+		next, err := openat(parent, element, unix.O_PATH|unix.O_DIRECTORY, 0)
+		d.leave(parent)
+		if err != nil {
+			return err
+		}
+		parent, name = next, rest
+	}
+	defer d.leave(parent)
+	return retry(func() error { return do(parent, name) })
+}
+
+func (d *Dir) leave(fd int) {
+	if fd != d.fd {
+		_ = unix.Close(fd) // O_PATH: there is nothing to flush
+	}
+}
+
+func (d *Dir) at(op Op, verb, name string, do func(parent int, leaf string) error) error {
+	err := d.opts.Fault.at(op, name)
+	if err == nil {
+		err = d.walk(name, do)
+	}
+	return wrap(verb, name, err)
+}
+
+func (d *Dir) open(name string, flags int, mode uint32) (fd int, err error) {
+	err = d.at(OpOpen, "open", name, func(parent int, leaf string) (err error) {
+		fd, err = openat(parent, leaf, flags, mode)
+		return err
+	})
+	return fd, err
+}
+
+// Open opens a regular file with the flags of open(2).
+func (d *Dir) Open(name string, flags int, mode uint32) (File, error) {
+	flags |= unix.O_NONBLOCK // a pipe planted under the name must not hang the daemon
+	fd, err := d.open(name, flags, mode)
+	if errors.Is(err, unix.EEXIST) && flags&unix.O_EXCL == 0 {
+		fd, err = d.open(name, flags&^unix.O_CREAT, 0) // GlusterFS, after losing a race to create
+	}
+	if err != nil {
+		return nil, err
+	}
+	if _, err := unix.FcntlInt(uintptr(fd), unix.F_SETFL, flags&^unix.O_NONBLOCK); err != nil {
+		return nil, errors.Join(wrap("open", name, err), unix.Close(fd))
+	}
+	return &file{fd: fd, name: name, access: flags & unix.O_ACCMODE, fault: d.opts.Fault}, nil
+}
+
+// Sub opens a directory within this one.
+func (d *Dir) Sub(name string) (*Dir, error) {
+	fd, err := d.open(name, unix.O_PATH|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return nil, err
+	}
+	return &Dir{fd: fd, path: filepath.Join(d.path, name), opts: d.opts}, nil
+}
+
+// Stat is lstat(2).
+func (d *Dir) Stat(name string) (st unix.Stat_t, err error) {
+	err = d.at(OpStat, "stat", name, func(parent int, leaf string) error {
+		return unix.Fstatat(parent, leaf, &st, unix.AT_SYMLINK_NOFOLLOW)
+	})
+	return st, err
+}
+
+// Statfs describes the filesystem.
+func (d *Dir) Statfs() (st unix.Statfs_t, err error) {
+	err = retry(func() error { return unix.Fstatfs(d.fd, &st) })
+	return st, wrap("statfs", d.path, err)
+}
+
+// Entry is one name in a directory.
+type Entry struct {
+	Name string
+	Ino  uint64
+	Type uint32 // the S_IFMT bits, or 0 where the filesystem does not say
+}
+
+// List returns a directory's entries in the order of their names, without "." and "..".
+func (d *Dir) List(name string) ([]Entry, error) {
+	fd, err := d.open(name, unix.O_RDONLY|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer d.leave(fd)
+	var entries []Entry
+	buf := make([]byte, 32<<10)
+	for {
+		var n int
+		if err := retry(func() (err error) { n, err = unix.Getdents(fd, buf); return err }); err != nil {
+			return nil, wrap("list", name, err)
+		}
+		if n == 0 {
+			slices.SortFunc(entries, func(a, b Entry) int { return strings.Compare(a.Name, b.Name) })
+			return entries, nil
+		}
+		entries = appendEntries(entries, buf[:n])
+	}
+}
+
+// ReadFile returns a whole file, or EFBIG if it is longer than limit.
+func (d *Dir) ReadFile(name string, limit int64) ([]byte, error) {
+	f, err := d.Open(name, os.O_RDONLY, 0)
+	if err != nil {
+		return nil, err
+	}
+	b, err := io.ReadAll(io.NewSectionReader(f, 0, limit+1))
+	if int64(len(b)) > limit {
+		b, err = nil, wrap("read", name, unix.EFBIG)
+	}
+	return b, errors.Join(err, f.Close())
+}
+
+// SyncDir makes a directory's names durable.
+func (d *Dir) SyncDir(name string) error {
+	fd, err := d.open(name, unix.O_RDONLY|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return err
+	}
+	f := file{fd: fd, name: name, fault: d.opts.Fault}
+	return errors.Join(f.Sync(), f.Close())
+}

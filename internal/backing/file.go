@@ -1,0 +1,161 @@
+package backing
+
+import (
+	"errors"
+	"io"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/internal/layout"
+)
+
+// File is an open backing file. It is safe for concurrent use until Close.
+type File interface {
+	io.ReaderAt
+	io.WriterAt
+	// WriteDirect is WriteAt past the page cache, as far as alignment and the filesystem allow. The
+	// address of p must be congruent to off modulo the page size.
+	WriteDirect(p []byte, off int64) (int, error)
+	Truncate(size int64) error
+	// Allocate is fallocate(2).
+	Allocate(mode uint32, off, n int64) error
+	Sync() error
+	// Settle makes this node's writes visible to other nodes, as closing the file would.
+	Settle() error
+	// DropCache forgets what this node has cached of the file.
+	DropCache()
+	Stat() (unix.Stat_t, error)
+	Inode() Inode
+	// Components returns the file's Lustre layout, or nil on any other filesystem.
+	Components() []layout.Component
+	Close() error
+}
+
+// directAlign suits every page size that Lustre clients use.
+const directAlign = 64 << 10
+
+type file struct {
+	fd     int
+	name   string
+	access int
+	fault  Fault
+
+	openDirect sync.Once
+	directFd   int
+	direct     atomic.Bool // directFd is open, and has not refused a write
+}
+
+func (f *file) do(op Op, call func() error) error {
+	err := f.fault.at(op, f.name)
+	if err == nil {
+		err = retry(call)
+	}
+	return wrap(string(op), f.name, err)
+}
+
+func (f *file) ReadAt(p []byte, off int64) (done int, err error) {
+	for done < len(p) {
+		var n int
+		if err := f.do(OpRead, func() (err error) { n, err = unix.Pread(f.fd, p[done:], off+int64(done)); return err }); err != nil {
+			return done, err
+		}
+		if n == 0 {
+			return done, io.EOF
+		}
+		done += n
+	}
+	return done, nil
+}
+
+func (f *file) WriteAt(p []byte, off int64) (int, error) { return f.write(f.fd, p, off) }
+
+func (f *file) write(fd int, p []byte, off int64) (done int, err error) {
+	for done < len(p) {
+		rest, n := p[done:], 0
+		if err = f.fault.at(OpWrite, f.name); errors.Is(err, io.ErrShortWrite) {
+			rest, err = rest[:(len(rest)+1)/2], nil
+		}
+		if err == nil {
+			err = retry(func() (err error) { n, err = unix.Pwrite(fd, rest, off+int64(done)); return err })
+		}
+		if err == nil && n == 0 {
+			err = io.ErrShortWrite
+		}
+		if err != nil {
+			return done, wrap("write", f.name, err)
+		}
+		done += n
+	}
+	return done, nil
+}
+
+func (f *file) WriteDirect(p []byte, off int64) (int, error) {
+	head := int(-off & (directAlign - 1))
+	body := max(len(p)-head, 0) &^ (directAlign - 1)
+	if body > 0 {
+		f.openDirect.Do(func() {
+			if fd, err := unix.Open(string(f.Inode()), f.access|unix.O_DIRECT|unix.O_CLOEXEC, 0); err == nil {
+				f.directFd = fd
+				f.direct.Store(true)
+			}
+		})
+	}
+	if body == 0 || !f.direct.Load() {
+		return f.WriteAt(p, off)
+	}
+	if n, err := f.WriteAt(p[:head], off); err != nil {
+		return n, err
+	}
+	n, err := f.write(f.directFd, p[head:head+body], off+int64(head))
+	if errors.Is(err, unix.EINVAL) {
+		f.direct.Store(false)
+	} else if err != nil {
+		return head + n, err
+	}
+	done := head + n
+	n, err = f.WriteAt(p[done:], off+int64(done))
+	return done + n, err
+}
+
+func (f *file) Truncate(size int64) error {
+	return f.do(OpTruncate, func() error { return unix.Ftruncate(f.fd, size) })
+}
+
+func (f *file) Allocate(mode uint32, off, n int64) error {
+	return f.do(OpAllocate, func() error { return unix.Fallocate(f.fd, mode, off, n) })
+}
+
+func (f *file) Sync() error { return f.do(OpSync, func() error { return unix.Fsync(f.fd) }) }
+
+func (f *file) Settle() error {
+	return f.do(OpClose, func() error {
+		dup, err := unix.FcntlInt(uintptr(f.fd), unix.F_DUPFD_CLOEXEC, 0)
+		if err != nil {
+			return err
+		}
+		return unix.Close(dup)
+	})
+}
+
+func (f *file) DropCache() {
+	_ = unix.Fadvise(f.fd, 0, 0, unix.FADV_DONTNEED) // fails only for pipes, which have no cache
+}
+
+func (f *file) Stat() (st unix.Stat_t, err error) {
+	err = f.do(OpStat, func() error { return unix.Fstat(f.fd, &st) })
+	return st, err
+}
+
+func (f *file) Inode() Inode { return inodeOf(f.fd) }
+
+func (f *file) Components() []layout.Component { return nil }
+
+func (f *file) Close() error {
+	err := f.fault.at(OpClose, f.name)
+	if f.directFd != 0 {
+		err = errors.Join(err, unix.Close(f.directFd))
+	}
+	return wrap("close", f.name, errors.Join(err, unix.Close(f.fd)))
+}
