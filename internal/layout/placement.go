@@ -22,6 +22,7 @@ type Placement struct {
 	Nodes      int
 	First      int // the owner of extent 0, so that a small file stays on the node that made it
 	Components []Component
+	Rows       *Rows // if set, an extent goes to a node that writes to it
 }
 
 // Striped returns the default placement for a file with the given Lustre layout, if any.
@@ -31,6 +32,11 @@ func Striped(extent int64, nodes, first int, components []Component) Placement {
 
 // Owner returns the node that holds an extent.
 func (p Placement) Owner(extent int64) int {
+	if p.Rows != nil {
+		if node, ok := p.Rows.owner(extent, p.Extent, p.Nodes); ok {
+			return node
+		}
+	}
 	return int((extent + int64(p.First)) % int64(p.Nodes))
 }
 
@@ -41,6 +47,11 @@ func (p Placement) Direct(int64) bool { return len(p.Components) > 0 }
 func (p Placement) Check() error {
 	if p.Extent < MinExtent || p.Extent > MaxExtent || p.First < 0 || p.First >= p.Nodes {
 		return fmt.Errorf("malformed placement: extents of %d bytes from node %d of %d", p.Extent, p.First, p.Nodes)
+	}
+	if p.Rows != nil {
+		if err := p.Rows.check(); err != nil {
+			return fmt.Errorf("malformed placement by rows: %w", err)
+		}
 	}
 	return nil
 }
