@@ -9,6 +9,8 @@ import (
 	"fmt"
 	"math"
 	"strconv"
+
+	"golang.org/x/sys/unix"
 )
 
 const (
@@ -46,10 +48,11 @@ type Description struct {
 	Checksum Checksum `json:"scidac"`
 
 	// The decomposition that wrote the file. A reader needs it only to make sense of Prefixes.
-	Grid      []int64   `json:"grid,omitempty"`
-	RankOrder string    `json:"rank_order,omitempty"`
-	Cuts      [][]int64 `json:"cuts,omitempty"`
-	Prefixes  [][]byte  `json:"prefixes,omitempty"` // each block's own header, by rank from 0
+	Grid       []int64   `json:"grid,omitempty"`
+	RankOrder  string    `json:"rank_order,omitempty"`
+	Cuts       [][]int64 `json:"cuts,omitempty"`
+	RankDigits int       `json:"rank_digits,omitempty"` // the width to which the blocks' names padded the rank
+	Prefixes   [][]byte  `json:"prefixes,omitempty"`    // each block's own header, by rank from 0
 }
 
 type heading struct {
@@ -86,11 +89,8 @@ func (d *Description) Encode() ([]byte, error) {
 
 // Parse reads the text of FILE.json. Its errors match ErrForeign, ErrVersion or ErrDamaged.
 func Parse(text []byte) (*Description, error) {
-	if foreign(text) {
+	if len(text) > MaxSize || foreign(text) {
 		return nil, ErrForeign
-	}
-	if len(text) > MaxSize {
-		return nil, fmt.Errorf("%w: over the limit of %d bytes", ErrDamaged, MaxSize)
 	}
 	var head heading
 	if err := json.Unmarshal(text, &head); err != nil {
@@ -126,7 +126,7 @@ func foreign(text []byte) bool {
 	if bytes.Contains(text, []byte(format)) {
 		return false
 	}
-	return len(text) > MaxSize || json.NewDecoder(bytes.NewReader(text)).Decode(new(json.RawMessage)) == nil
+	return json.NewDecoder(bytes.NewReader(text)).Decode(new(json.RawMessage)) == nil
 }
 
 func (d *Description) check() error {
@@ -140,6 +140,8 @@ func (d *Description) check() error {
 		return fmt.Errorf("global %v and element %d must be positive, and their product fit in 63 bits", d.Global, d.Element)
 	case d.Offset < 0 || d.Offset > math.MaxInt64-payload:
 		return fmt.Errorf("offset %d is out of range", d.Offset)
+	case d.RankDigits < 0 || d.RankDigits > unix.NAME_MAX:
+		return fmt.Errorf("rank_digits %d is out of range", d.RankDigits)
 	}
 	if len(d.Prefixes) == 0 {
 		return nil
