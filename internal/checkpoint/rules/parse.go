@@ -1,0 +1,205 @@
+package rules
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/bmatcuk/doublestar/v4"
+	"github.com/pelletier/go-toml/v2"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/lexfs/lexfs/internal/checkpoint/geometry"
+	"github.com/lexfs/lexfs/internal/exit"
+)
+
+// The limits of a rules file.
+const (
+	maxFileSize    = 4 << 20
+	maxArrays      = 256
+	maxPattern     = 512
+	maxSharedRanks = 1 << 22 // each node keeps a table of where their blocks start
+)
+
+// Load reads a rules file, taking ${VAR} from the environment.
+func Load(path string) (*Rules, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, exit.Errorf(exit.Usage, "cannot read the rules: %w", err)
+	}
+	defer f.Close()
+	text, err := io.ReadAll(io.LimitReader(f, maxFileSize+1))
+	if err != nil {
+		return nil, exit.Errorf(exit.Usage, "cannot read the rules: %w", err)
+	}
+	r, err := Parse(text, os.LookupEnv)
+	if err != nil {
+		return nil, fmt.Errorf("rules file %s: %w", path, err)
+	}
+	return r, nil
+}
+
+// Parse reads the text of a rules file. Its errors name the key and the cause, and carry exit.Usage.
+func Parse(text []byte, lookup func(string) (string, bool)) (*Rules, error) {
+	r, err := parse(text, lookup)
+	if err != nil {
+		return nil, exit.Errorf(exit.Usage, "%w", err)
+	}
+	return r, nil
+}
+
+func parse(text []byte, lookup func(string) (string, bool)) (*Rules, error) {
+	if len(text) > maxFileSize {
+		return nil, fmt.Errorf("larger than the limit of %d bytes", maxFileSize)
+	}
+	text, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), text)
+	if err != nil {
+		return nil, err
+	}
+	top := table{lookup: lookup}
+	if err := toml.Unmarshal(text, &top.values); err != nil {
+		if syntax, ok := errors.AsType[*toml.DecodeError](err); ok {
+			line, _ := syntax.Position()
+			lines := bytes.Split(text, []byte("\n"))
+			return nil, fmt.Errorf("line %d, %.100q: %w", line, bytes.TrimSpace(lines[min(max(line, 1), len(lines))-1]), err)
+		}
+		return nil, err
+	}
+	top.allow("passthrough", "array")
+	r := &Rules{passthrough: top.texts("passthrough")}
+	for _, glob := range r.passthrough {
+		if glob == "" || glob[0] == '/' || !doublestar.ValidatePattern(glob) {
+			top.fail("passthrough", "%q is not a glob relative to the mount", glob)
+		}
+	}
+	arrays, ok := top.values["array"].([]any)
+	if !ok && top.has("array") {
+		top.fail("array", "begin each rule with [[array]], in double brackets")
+	}
+	if len(arrays) > maxArrays {
+		top.fail("array", "there are %d rules; the limit is %d", len(arrays), maxArrays)
+	}
+	if top.err != nil {
+		return nil, top.err
+	}
+	for i, value := range arrays {
+		values, _ := value.(map[string]any)
+		a, err := parseArray(&table{values: values, lookup: lookup})
+		if err == nil {
+			err = r.add(a)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("array %d: %w", i+1, err)
+		}
+	}
+	return r, nil
+}
+
+func parseArray(t *table) (*Array, error) {
+	if t.has("passthrough") {
+		t.fail("passthrough", "must come before the first [[array]]")
+	}
+	t.allow("blocks", "file", "global", "grid", "element", "order", "rank_order", "cuts", "halo", "edge", "offset",
+		"swap", "records", "subrecord", "marker_order", "prefix", "prefix_portable", "first_rank")
+	t.require("blocks", "file", "global", "grid", "element")
+	a := &Array{Blocks: t.pattern("blocks"), File: t.pattern("file"), FirstRank: t.integer("first_rank"), PrefixPortable: t.boolean("prefix_portable")}
+	spec := geometry.Spec{
+		Global: t.dimensions("global"), Grid: t.dimensions("grid"), Cuts: t.cuts("cuts"), Halo: t.dimensions("halo"),
+		Element: t.size("element"), Offset: t.size("offset"), Prefix: t.size("prefix"), Subrecord: t.size("subrecord"),
+		Swap: t.integer("swap"), Records: t.integer("records"),
+		Order: t.order("order"), RankOrder: t.order("rank_order"),
+	}
+	for _, edge := range t.texts("edge") {
+		spec.Edge = append(spec.Edge, geometry.Edge(t.choice("edge", edge, string(geometry.Periodic), string(geometry.Keep))))
+	}
+	if len(spec.Edge) == 1 {
+		spec.Edge = slices.Repeat(spec.Edge, len(spec.Global))
+	}
+	if t.has("marker_order") {
+		spec.BigMarkers = t.choice("marker_order", t.text("marker_order"), "little", "big") == "big"
+	}
+	if t.has("records") && spec.Records < 1 {
+		t.fail("records", "is %d; leave the key out for a file without record markers", spec.Records)
+	}
+	if a.FirstRank != 0 && a.FirstRank != 1 {
+		t.fail("first_rank", "is %d; it must be 0 or 1", a.FirstRank)
+	}
+	if t.err != nil {
+		return nil, t.err
+	}
+	var err error
+	if a.Array, err = geometry.New(spec); err != nil {
+		return nil, err
+	}
+	return a, a.checkPlaceholders()
+}
+
+func (a *Array) checkPlaceholders() error {
+	for _, p := range a.File.parts {
+		if isNumber(p.name) {
+			return fmt.Errorf("file: cannot hold {%s}, since all blocks go into one file", p.name)
+		}
+		if p.name != "" && !a.Blocks.has(p.name) {
+			return fmt.Errorf("file: {%s} is not in blocks, so nothing gives it a value", p.name)
+		}
+	}
+	for _, p := range a.Blocks.parts {
+		switch d := slices.Index(coordinates, p.name); {
+		case d >= len(a.Grid):
+			return fmt.Errorf("blocks: {%s} is coordinate %d but grid has only %d dimensions", p.name, d+1, len(a.Grid))
+		case d >= 0 && a.Blocks.has("rank"):
+			return fmt.Errorf("blocks: has both {rank} and the coordinate {%s}; use one or the other", p.name)
+		case p.name != "" && !isNumber(p.name) && !a.File.has(p.name):
+			return fmt.Errorf("file: lacks {%s}, which is in blocks, so different checkpoints would land in one file", p.name)
+		}
+	}
+	if a.Shared() {
+		if a.Ranks() > maxSharedRanks {
+			return fmt.Errorf("grid: is too large: the limit is %d ranks for one shared file of blocks", maxSharedRanks)
+		}
+		return nil
+	}
+	for d, blocks := range a.Grid {
+		if blocks > 1 && !a.Blocks.has("rank") && (d >= len(coordinates) || !a.Blocks.has(coordinates[d])) {
+			return fmt.Errorf("blocks: has no coordinate for dimension %d, which grid splits in %d; use {rank}, or {%s} for the first four",
+				d+1, blocks, strings.Join(coordinates, "}, {"))
+		}
+	}
+	return nil
+}
+
+// add refuses a rule under which a name could mean two things.
+func (r *Rules) add(a *Array) error {
+	for i, other := range r.Arrays {
+		if name, ok := overlap(a.Blocks, other.Blocks); ok {
+			return fmt.Errorf("blocks: %q overlaps %q of array %d: both match %q", a.Blocks, other.Blocks, i+1, name)
+		}
+		if name := a.File.sample(); name == other.File.sample() {
+			return fmt.Errorf("file: %q overlaps %q of array %d: both match %q, and one array would replace the other", a.File, other.File, i+1, name)
+		}
+		if _, ok := a.File.match(other.Blocks.sample()); ok {
+			return fmt.Errorf("file: %q overlaps blocks %q of array %d, and a name that matches file is never a block", a.File, other.Blocks, i+1)
+		}
+	}
+	r.Arrays = append(r.Arrays, a)
+	name := a.Blocks.sample()
+	if final, ok := r.MatchFile(name); ok {
+		return fmt.Errorf("blocks: %q overlaps file %q: both match %q, and a name that matches file is never a block; give file an ending of its own, such as .lat",
+			a.Blocks, final.Array.File, name)
+	}
+	if _, ok := r.Match(name); !ok {
+		return fmt.Errorf("blocks: %q overlaps the name of a description, which is file with .json added", a.Blocks)
+	}
+	if r.globbed(name) {
+		return fmt.Errorf("blocks: %q overlaps passthrough: both match %q", a.Blocks, name)
+	}
+	if name := a.File.sample(); r.globbed(name) {
+		return fmt.Errorf("file: %q overlaps passthrough: both match %q", a.File, name)
+	}
+	return nil
+}

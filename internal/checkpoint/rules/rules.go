@@ -1,0 +1,176 @@
+// Package rules reads the rules file and says what a name in the mount stands for.
+package rules
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"io/fs"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/bmatcuk/doublestar/v4"
+
+	"github.com/lexfs/lexfs/internal/checkpoint/geometry"
+)
+
+const hiddenPrefix = ".lexfs-"
+
+// Rules is a checked rules file. A nil *Rules has no rules. Paths are relative to the mount.
+type Rules struct {
+	Arrays      []*Array
+	passthrough []string
+}
+
+// Array is one [[array]] rule.
+type Array struct {
+	*geometry.Array
+	Blocks, File   Pattern
+	FirstRank      int64
+	PrefixPortable bool
+}
+
+// Shared reports whether Blocks names one file that holds all blocks end to end.
+func (a *Array) Shared() bool {
+	return !slices.ContainsFunc(a.Blocks.parts, func(p part) bool { return isNumber(p.name) })
+}
+
+func (a *Array) String() string {
+	return fmt.Sprintf("%s -> %s: global %s, grid %s (%d ranks)", a.Blocks, a.File, dotted(a.Global), dotted(a.Grid), a.Ranks())
+}
+
+func dotted(dimensions []int64) string {
+	return strings.ReplaceAll(strings.Trim(fmt.Sprint(dimensions), "[]"), " ", ".")
+}
+
+// Passthrough reports whether a file goes straight to the backing. A glob without a slash is matched
+// against the last element of the path. Block names never pass through.
+func (r *Rules) Passthrough(name string) bool {
+	if r == nil || !r.globbed(name) {
+		return false
+	}
+	_, block := r.Match(name)
+	return !block
+}
+
+func (r *Rules) globbed(name string) bool {
+	return slices.ContainsFunc(r.passthrough, func(glob string) bool {
+		if strings.Contains(glob, "/") {
+			return doublestar.MatchUnvalidated(strings.TrimPrefix(glob, "./"), name)
+		}
+		return doublestar.MatchUnvalidated(glob, path.Base(name))
+	})
+}
+
+// Digest is equal for rules that mean the same, after ${VAR} has been filled in. It is empty for no rules.
+func (r *Rules) Digest() string {
+	if r == nil || len(r.Arrays)+len(r.passthrough) == 0 {
+		return ""
+	}
+	h := sha256.New()
+	fmt.Fprintf(h, "%q", r.passthrough)
+	for _, a := range r.Arrays {
+		fmt.Fprintf(h, "%q %q %d %t %v", a.Blocks, a.File, a.FirstRank, a.PrefixPortable, a.Spec)
+	}
+	return fmt.Sprintf("%x", h.Sum(nil)[:12])
+}
+
+// A Name is a path as a rule understands it.
+type Name struct {
+	Array  *Array
+	File   string // the checkpoint's final name
+	Rank   int64  // from 0, whatever first_rank is; 0 for a shared file or a final name
+	Digits int    // the width of the name's numbers if they have leading zeros, or 0
+	Err    error  // why the name, though it matches, is no block of the grid
+	values map[string]string
+}
+
+// MatchFile reports whether a path is the final name of a checkpoint.
+func (r *Rules) MatchFile(name string) (Name, bool) {
+	if r == nil || hidden(name) {
+		return Name{}, false
+	}
+	for _, a := range r.Arrays {
+		if values, ok := a.File.match(name); ok {
+			return Name{Array: a, File: name, values: values}, true
+		}
+	}
+	return Name{}, false
+}
+
+// Match reports whether a path is a block name. A final name or its description never is.
+func (r *Rules) Match(name string) (Name, bool) {
+	if r == nil || hidden(name) {
+		return Name{}, false
+	}
+	for _, a := range r.Arrays {
+		values, ok := a.Blocks.match(name)
+		if !ok {
+			continue
+		}
+		_, final := r.MatchFile(name)
+		_, description := r.MatchFile(strings.TrimSuffix(name, ".json"))
+		n := Name{Array: a, values: values, File: a.File.fill(func(p part) string { return values[p.name] })}
+		// A placeholder's text, such as "..", must not lead the final name somewhere else.
+		if final || description || !fs.ValidPath(strings.ToValidUTF8(n.File, "_")) || hidden(n.File) {
+			return Name{}, false
+		}
+		n.Err = n.findRank()
+		return n, true
+	}
+	return Name{}, false
+}
+
+func hidden(name string) bool { return strings.Contains("/"+name, "/"+hiddenPrefix) }
+
+func (n *Name) findRank() error {
+	a := n.Array
+	number := func(name string, count int64) (int64, error) {
+		text, ok := n.values[name]
+		if !ok {
+			return 0, nil
+		}
+		if len(text) > 1 && text[0] == '0' {
+			n.Digits = len(text)
+		}
+		value, err := strconv.ParseInt(text, 10, 64)
+		if err != nil || value < a.FirstRank || value-a.FirstRank >= count {
+			return 0, fmt.Errorf("%s %s is outside the grid %s, where it runs from %d to %d: check grid and first_rank in the rules",
+				name, text, dotted(a.Grid), a.FirstRank, a.FirstRank+count-1)
+		}
+		return value - a.FirstRank, nil
+	}
+	var err error
+	if a.Blocks.has("rank") {
+		n.Rank, err = number("rank", a.Ranks())
+		return err
+	}
+	coords := make([]int64, len(a.Grid))
+	for d := range min(len(coords), len(coordinates)) {
+		if coords[d], err = number(coordinates[d], a.Grid[d]); err != nil {
+			return err
+		}
+	}
+	n.Rank = a.Rank(coords)
+	return nil
+}
+
+// Block returns the name of a rank's block of the same checkpoint. Numbers are padded with zeros to
+// the width that the pattern gives, or else to digits.
+func (n Name) Block(rank int64, digits int) string {
+	a := n.Array
+	return a.Blocks.fill(func(p part) string {
+		if !isNumber(p.name) {
+			return n.values[p.name]
+		}
+		value, width := rank, digits
+		if p.name != "rank" {
+			value = a.Coords(rank)[slices.Index(coordinates, p.name)]
+		}
+		if p.digits > 0 {
+			width = p.digits
+		}
+		return fmt.Sprintf("%0*d", width, value+a.FirstRank)
+	})
+}
