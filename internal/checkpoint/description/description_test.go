@@ -59,7 +59,7 @@ func TestParseSaysWhatIsWrong(t *testing.T) {
 		{"overflow", edit(`"element": 8`, `"element": 4611686018427387904`), ErrDamaged},
 		{"negative offset", edit("13", "-13"), ErrDamaged},
 		{"unknown order", edit("fortran", "z"), ErrDamaged},
-		{"a prefix missing", edit(`"cmFuazA=",`, ""), ErrDamaged},
+		{"a prefix too many", edit(`"cmFuazA=",`, `"cmFuazA=", "cmFuazA=",`), ErrDamaged},
 	} {
 		if _, err := Parse([]byte(c.text)); !errors.Is(err, c.want) {
 			t.Errorf("%s: got %v, want %v", c.name, err, c.want)
