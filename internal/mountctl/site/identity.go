@@ -30,10 +30,10 @@ func Identify(getenv func(string) string) (Identity, bool) {
 		source, job = "Open MPI", env.first("OMPI_MCA_ess_base_jobid", "PMIX_NAMESPACE")
 		node, nodes = env.first("OMPI_COMM_WORLD_RANK"), env.first("OMPI_COMM_WORLD_SIZE")
 	case env.has("PALS_NODEID", "PALS_RANKID"):
-		// Slurm sets these too on Cray systems.
+		// Slurm and Flux set these too on Cray systems.
 		source, job = "PALS", env.first("PALS_APID")
 		node = env.first("PALS_NODEID", "PALS_RANKID")
-		nodes = cmp.Or(env.pbsNodes(), env.first("SLURM_STEP_NUM_NODES", "PMI_SIZE"))
+		nodes = cmp.Or(env.pbsNodes(), env.first("FLUX_JOB_NNODES", "SLURM_STEP_NUM_NODES", "PMI_SIZE"))
 	case env.has("FLUX_TASK_RANK") && !env.has("MPI_LOCALRANKID"):
 		source = "Flux"
 		node, nodes = env.first("FLUX_TASK_RANK"), env.first("FLUX_JOB_SIZE", "FLUX_JOB_NNODES")

@@ -32,6 +32,7 @@ func (l *Launcher) Command(daemon []string) []string { return slices.Concat(l.pr
 func Detect(getenv func(string) string, custom string, nodes, cpus int) (*Launcher, error) {
 	env := environment(getenv)
 	l := &Launcher{Job: jobName(env.schedulerJob()), Nodes: nodes}
+	hidden := inheritedRanks
 	var err error
 	switch {
 	case strings.TrimSpace(custom) != "":
@@ -39,6 +40,7 @@ func Detect(getenv func(string) string, custom string, nodes, cpus int) (*Launch
 	case env.has("FLUX_URI", "FLUX_ENCLOSING_ID", "FLUX_JOB_ID"): // first, as Flux runs inside Slurm jobs
 		err = l.flux(env)
 	case env.has("SLURM_JOB_ID", "SLURM_JOBID"):
+		hidden = slices.Concat(hidden, slurmTaskShape)
 		err = l.slurm(env, cpus)
 	case env.has("PBS_JOBID", "PBS_NODEFILE"):
 		err = l.pbs(env, cpus)
@@ -48,7 +50,14 @@ func Detect(getenv func(string) string, custom string, nodes, cpus int) (*Launch
 	if err != nil {
 		return nil, err
 	}
+	l.prefix = append(env.without(hidden), l.prefix...)
 	return l, nil
+}
+
+// inheritedRanks are left by whatever launched the batch script itself. Passed
+// on, they would give every daemon the same index.
+var inheritedRanks = []string{
+	"OMPI_COMM_WORLD_RANK", "PALS_NODEID", "PALS_RANKID", "FLUX_TASK_RANK", "MPI_LOCALRANKID", "PMI_RANK", "PMI_ID", "SLURM_NODEID",
 }
 
 // custom leaves the user's command to the shell, for its quoting. The daemon's
@@ -98,11 +107,11 @@ func (l *Launcher) slurm(env environment, cpus int) error {
 	if cpus > 0 {
 		cores = fmt.Sprintf("--cpus-per-task=%d", cpus)
 	}
-	l.prefix = append(env.without(slurmTaskShape...), "srun", "--overlap", "--job-name=lexfs",
+	l.prefix = []string{"srun", "--overlap", "--job-name=lexfs",
 		fmt.Sprintf("--nodes=%d", l.Nodes), fmt.Sprintf("--ntasks=%d", l.Nodes), "--ntasks-per-node=1",
 		cores, "--cpu-bind=none", "--mem=0", "--mpi=none", "--export=ALL",
 		// The other daemons must outlive a failed one, to store what they hold.
-		"--kill-on-bad-exit=0", "--no-kill", "--wait=0")
+		"--kill-on-bad-exit=0", "--no-kill", "--wait=0"}
 	return l.need("srun")
 }
 
@@ -155,13 +164,13 @@ func (l *Launcher) flux(env environment) error {
 			return exit.Errorf(exit.Unable, "`flux getattr size` gave no node count (%q, %v): give --nodes", size, err)
 		}
 	}
-	l.prefix = append(env.without("FLUX_TASK_RANK"), "flux", "exec", "-r", fmt.Sprintf("0-%d", l.Nodes-1), "/bin/sh", "-c",
-		fmt.Sprintf(`export FLUX_TASK_RANK="${FLUX_TASK_RANK:-$(flux getattr rank)}" FLUX_JOB_SIZE=%d; exec "$@"`, l.Nodes), "lexfs")
+	l.prefix = []string{"flux", "exec", "-r", fmt.Sprintf("0-%d", l.Nodes-1), "/bin/sh", "-c",
+		fmt.Sprintf(`export FLUX_TASK_RANK="${FLUX_TASK_RANK:-$(flux getattr rank)}" FLUX_JOB_SIZE=%d; exec "$@"`, l.Nodes), "lexfs"}
 	return nil
 }
 
 // without starts a command line that hides those of names that are set.
-func (e environment) without(names ...string) []string {
+func (e environment) without(names []string) []string {
 	command := []string{"env"}
 	for _, name := range names {
 		if e.has(name) {
