@@ -25,8 +25,8 @@ func Publish(dir *backing.Dir, hidden, file string, d *Description, rename func(
 	if err := CheckTarget(dir, file); err != nil {
 		return err
 	}
-	final, fresh, aside := file+Suffix, hidden+Suffix, hidden+".old"+Suffix
-	if err := write(dir, hidden, d); err != nil {
+	final, fresh, aside := file+Suffix, extend(hidden, Suffix), extend(hidden, ".old"+Suffix)
+	if err := write(dir, hidden, fresh, d); err != nil {
 		return errors.Join(err, ifPresent(dir.Unlink(fresh)))
 	}
 
@@ -59,8 +59,14 @@ func Publish(dir *backing.Dir, hidden, file string, d *Description, rename func(
 	return errors.Join(err, dir.SyncDir(parent))
 }
 
-// write stores the description of a file beside it, readable by the same people.
-func write(dir *backing.Dir, file string, d *Description) error {
+// extend adds a suffix to a name, shortening the name if the two would be too long.
+func extend(name, suffix string) string {
+	dir, base := path.Split(name)
+	return dir + base[:min(len(base), unix.NAME_MAX-len(suffix))] + suffix
+}
+
+// write stores the description of a file under the given name, readable by the same people.
+func write(dir *backing.Dir, file, name string, d *Description) error {
 	text, err := d.Encode()
 	if err != nil {
 		return err
@@ -69,10 +75,10 @@ func write(dir *backing.Dir, file string, d *Description) error {
 	if err != nil {
 		return err
 	}
-	if err := ifPresent(dir.Unlink(file + Suffix)); err != nil {
+	if err := ifPresent(dir.Unlink(name)); err != nil {
 		return err
 	}
-	f, err := dir.Open(file+Suffix, os.O_WRONLY|os.O_CREATE|os.O_EXCL, st.Mode&0o666)
+	f, err := dir.Open(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, st.Mode&0o666)
 	if err != nil {
 		return err
 	}
