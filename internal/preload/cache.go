@@ -6,27 +6,39 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"os/user"
 	"path/filepath"
+	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/internal/mountctl/site"
 )
 
 // cacheDir returns a directory that only this user can change: what lies there runs inside the user's jobs.
 func cacheDir() (string, error) {
-	candidates := []string{temporaryCache()}
-	if home, err := os.UserCacheDir(); err == nil {
-		candidates = []string{filepath.Join(home, "lexfs"), temporaryCache()}
+	dir, err := os.UserCacheDir()
+	if err == nil {
+		dir, err = makePrivate(filepath.Join(dir, "lexfs"))
 	}
-	var causes []error
-	for _, dir := range candidates {
-		dir, err := makePrivate(dir)
-		if err == nil {
+	// On another node the same temporary path is another directory, and anyone could have made that one.
+	if err != nil && !severalNodes() {
+		var second error
+		if dir, second = makePrivate(temporaryCache()); second == nil {
 			return dir, nil
 		}
-		causes = append(causes, err)
+		err = errors.Join(err, second)
 	}
-	return "", fmt.Errorf("no safe place to keep it; set XDG_CACHE_HOME to a directory of your own that all nodes see: %w", errors.Join(causes...))
+	if err != nil {
+		return "", fmt.Errorf("no safe place to keep it; set XDG_CACHE_HOME to a directory of your own that all nodes see: %w", err)
+	}
+	return dir, nil
+}
+
+func severalNodes() bool {
+	launcher, err := site.Detect(os.Getenv, "", 0, 0)
+	return err != nil || launcher != nil && launcher.Nodes != 1
 }
 
 func temporaryCache() string {
@@ -75,21 +87,38 @@ func makePrivate(dir string) (string, error) {
 	return dir, nil
 }
 
+// checkAncestors walks down from the root, as far as other users can get.
 func checkAncestors(dir string) error {
-	me := uint32(os.Geteuid())
-	for dir != "/" {
-		dir = filepath.Dir(dir)
+	me, above := uint32(os.Geteuid()), "/"
+	for name := range strings.SplitSeq(filepath.Dir(dir), "/") {
+		above = filepath.Join(above, name)
 		var st unix.Stat_t
-		if err := unix.Lstat(dir, &st); err != nil {
-			return fmt.Errorf("%s: %w", dir, err)
+		if err := unix.Lstat(above, &st); err != nil {
+			return fmt.Errorf("%s: %w", above, err)
 		}
-		ownGroup := st.Uid == me && st.Gid == me // a group of one, as with umask 002
-		open := st.Mode&0o002 != 0 || st.Mode&0o020 != 0 && !ownGroup
+		open := st.Mode&0o002 != 0 || st.Mode&0o020 != 0 && !groupOfOne(above, st.Gid)
 		if st.Uid != me && st.Uid != 0 || open && st.Mode&unix.S_ISVTX == 0 {
-			return fmt.Errorf("other users can change %s", dir)
+			return fmt.Errorf("other users can change %s", above)
+		}
+		if st.Uid == me && st.Mode&0o077 == 0 {
+			break
 		}
 	}
 	return nil
+}
+
+// groupOfOne tells whether the group bits of dir stand for this user alone, as they do where each user has
+// a group of their own and umask 002. With an access list they stand for everyone on it.
+func groupOfOne(dir string, gid uint32) bool {
+	if _, err := unix.Getxattr(dir, "system.posix_acl_access", nil); err == nil {
+		return false
+	}
+	me, err := user.LookupId(strconv.Itoa(os.Geteuid()))
+	if err != nil {
+		return false
+	}
+	group, err := user.LookupGroupId(strconv.Itoa(int(gid)))
+	return err == nil && group.Gid == me.Gid && group.Name == me.Username
 }
 
 func private(path string, kind uint32) bool {

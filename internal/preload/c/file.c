@@ -171,6 +171,8 @@ int on_close(struct call *c) {
   MPI_File *handle = (MPI_File *)c->arg[0];
   struct file *f = handle ? look_up(*handle, true) : NULL;
   if (!f) return forward(c);
+  if (debugging())
+    fprintf(stderr, "lexfs: %s: rank %d: %ld calls served, %ld left to the MPI library\n", f->path, f->rank, f->served, f->left);
   int error = file_agree(f, close(f->fd) == 0 ? MPI_SUCCESS : file_error(f, "close", errno));
   f->fd = -1;
   if (f->ranks > 1) mpi.Comm_free(&f->comm);
@@ -208,9 +210,11 @@ int on_seek(struct call *c) {
   return rc;
 }
 
-int on_pointer_use(struct call *c) {
+int on_library_transfer(struct call *c) {
   int rc = forward(c);
   struct file *f = file_find((MPI_File)c->arg[0]);
-  if (f) set_pointer(f, -1);
+  if (!f) return rc;
+  f->left++;
+  if (!(c->how & AT)) set_pointer(f, -1);
   return rc;
 }

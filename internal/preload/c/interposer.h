@@ -51,7 +51,8 @@ extern struct library {
 /* agree replaces each value with the largest that any rank of comm has. It returns an MPI error code. */
 int agree(MPI_Comm comm, int64_t *values, int n, const char *late_warning);
 
-/* explain tells why something is left to the library, if LEXFS_MPI_DEBUG is set. */
+/* debugging tells whether LEXFS_MPI_DEBUG is set. If so, explain tells why something is left to the library. */
+bool debugging(void);
 void explain(const char *path, const char *reason);
 
 struct view {
@@ -68,6 +69,7 @@ struct file {
   MPI_Comm comm; /* a private copy, unless ranks is 1 */
   int rank, ranks, amode, fd;
   char *path;
+  _Atomic long served, left; /* reads and writes, by the interposer and by the library */
 
   pthread_mutex_t lock; /* guards what follows; never held while waiting for a rank */
   struct view view;

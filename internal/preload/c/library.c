@@ -16,8 +16,13 @@ static const char *const built_for[] = {
 static void *library;
 static bool matches;
 
+bool debugging(void) {
+  const char *value = getenv("LEXFS_MPI_DEBUG");
+  return value && *value && *value != '0';
+}
+
 void explain(const char *path, const char *reason) {
-  if (getenv("LEXFS_MPI_DEBUG")) fprintf(stderr, "lexfs: %s: left to the MPI library: %s\n", path, reason);
+  if (debugging()) fprintf(stderr, "lexfs: %s: left to the MPI library: %s\n", path, reason);
 }
 
 #ifdef OMPI_PREDEFINED_GLOBAL

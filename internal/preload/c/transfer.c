@@ -132,8 +132,9 @@ int on_transfer(struct call *c) {
   if (refusal) explain(f->path, refusal);
   if (collective ? file_agree(f, refusal != NULL) : refusal != NULL) {
     arena_free(&t.arena);
-    return t.how & AT ? forward(c) : on_pointer_use(c);
+    return on_library_transfer(c);
   }
+  f->served++;
 
   int error = collective && locate(f, &t, true) ? MPI_ERR_IO : move(f, &t);
   arena_free(&t.arena);
