@@ -148,6 +148,28 @@ func ChooseGrid(global []int64, ranks int) ([]int64, error) {
 	return grid, nil
 }
 
+// StandardGrid is a grid of four dimensions that grows as large lattice jobs' do: 4.2.1.1 for 8 ranks,
+// and 4.4.8.8 for 1,024.
+func StandardGrid(ranks int) []int64 {
+	grid, most := []int64{1, 1, 1, 1}, []int64{4, 4, 8}
+	for _, factor := range primeFactors(int64(ranks)) {
+		d := 0
+		for d < len(most) && grid[d]*factor > most[d] {
+			d++
+		}
+		grid[d] *= factor
+	}
+	return grid
+}
+
+// Tile is the array in which every rank of a grid has the same block.
+func Tile(block, grid []int64) (global []int64) {
+	for d, n := range block {
+		global = append(global, n*grid[d])
+	}
+	return global
+}
+
 // Shrink is the shape with the same block on 1/by of the ranks. They are taken from the dimensions that
 // have the most, the slowest first, so that the runs stay as scattered as they were.
 func (s Shape) Shrink(by int) (Shape, error) {
