@@ -52,7 +52,7 @@ type Description struct {
 	RankOrder  string    `json:"rank_order,omitempty"`
 	Cuts       [][]int64 `json:"cuts,omitempty"`
 	RankDigits int       `json:"rank_digits,omitempty"` // the width to which the blocks' names padded the rank
-	Prefixes   [][]byte  `json:"prefixes,omitempty"`    // each block's own header, by rank from 0, or one if all are equal
+	Prefixes   [][]byte  `json:"prefixes,omitempty"`    // each block's own header, by rank from 0
 }
 
 type heading struct {
@@ -143,7 +143,7 @@ func (d *Description) check() error {
 	case d.RankDigits < 0 || d.RankDigits > unix.NAME_MAX:
 		return fmt.Errorf("rank_digits %d is out of range", d.RankDigits)
 	}
-	if len(d.Prefixes) <= 1 {
+	if len(d.Prefixes) == 0 {
 		return nil
 	}
 	if ranks, ok := product(1, d.Grid); !ok || len(d.Grid) == 0 || ranks != int64(len(d.Prefixes)) {
