@@ -16,6 +16,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -62,7 +63,7 @@ type Config struct {
 	Secret      []byte
 	Version     string
 	Encrypt     bool
-	Listen      string // "" opens no port
+	Listen      string // host:port, "@name" for an abstract Unix socket, or "" for none
 	PeerTimeout time.Duration
 	// Receive bounds the unreleased inbound Data payload, over all peers. Replies and flow-control
 	// windows each take up to half as much again.
@@ -139,7 +140,7 @@ func Listen(cfg Config) (*Endpoint, error) {
 	e.Handle(methodPing, Control, func(*Request) ([]byte, error) { return nil, nil })
 	Serve(e, methodDeath, e.hearOfDeath)
 	if cfg.Listen != "" {
-		port, err := net.Listen("tcp", cfg.Listen)
+		port, err := net.Listen(network(cfg.Listen), cfg.Listen)
 		if err != nil {
 			e.cancel(err)
 			return nil, err
@@ -150,6 +151,13 @@ func Listen(cfg Config) (*Endpoint, error) {
 	}
 	e.tasks.run(e.monitor)
 	return e, nil
+}
+
+func network(addr string) string {
+	if strings.HasPrefix(addr, "@") {
+		return "unix"
+	}
+	return "tcp"
 }
 
 // Addr is where the node listens, or "".

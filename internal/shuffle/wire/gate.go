@@ -122,7 +122,11 @@ func (a admitted) Close() error {
 // tune has the kernel give up on a connection that delivers nothing, so that it is dialled afresh.
 // Heartbeats would not notice if only one lane's packets were being lost.
 func (e *Endpoint) tune(socket net.Conn) {
-	if raw, err := socket.(*net.TCPConn).SyscallConn(); err == nil {
+	tcp, ok := socket.(*net.TCPConn)
+	if !ok {
+		return
+	}
+	if raw, err := tcp.SyscallConn(); err == nil {
 		_ = raw.Control(func(fd uintptr) { // without it the kernel gives up too, later
 			_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(e.cfg.PeerTimeout.Milliseconds()/2))
 		})

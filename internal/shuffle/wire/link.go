@@ -177,7 +177,7 @@ func (l *link) dialOnce() (*outbound, error) {
 	ctx, cancel := context.WithTimeout(p.ctx, e.cfg.PeerTimeout)
 	defer cancel()
 	// Short attempts, since the kernel's own retries soon grow further apart than the timeout.
-	socket, err := (&net.Dialer{Timeout: e.cfg.PeerTimeout / 4}).DialContext(ctx, "tcp", *addr)
+	socket, err := (&net.Dialer{Timeout: e.cfg.PeerTimeout / 4}).DialContext(ctx, network(*addr), *addr)
 	if err != nil {
 		return nil, err
 	}

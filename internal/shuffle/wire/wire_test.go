@@ -197,3 +197,15 @@ func TestReplyCanBeShortened(t *testing.T) {
 		}
 	}
 }
+
+func TestSupervisorCallsWithoutListening(t *testing.T) {
+	cfg := config(0, 1)
+	cfg.Listen = fmt.Sprintf("@lexfs-test-%d", rand.Uint64())
+	daemon := listen(t, cfg)
+	cfg.Node, cfg.Listen = Supervisor, ""
+	supervisor := listen(t, cfg)
+	supervisor.SetPeer(0, daemon.Addr())
+	if err := checkEcho(supervisor, 0, 10, 100_000); err != nil || supervisor.Addr() != "" {
+		t.Fatalf("address %q: %v", supervisor.Addr(), err)
+	}
+}
