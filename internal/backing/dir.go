@@ -16,18 +16,23 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/internal/backing/lustre"
 )
 
 // Options tunes a Dir.
 type Options struct {
-	Fault Fault
+	Fault    Fault
+	Striping lustre.Striping // for new files on Lustre, but not those made through Sub
+	Kernel   lustre.Kernel   // nil for the real one
 }
 
 // Dir is an open backing directory. It is safe for concurrent use.
 type Dir struct {
-	fd   int
-	path string
-	opts Options
+	fd     int
+	path   string
+	opts   Options
+	lustre *lustre.FS // nil on any other filesystem
 }
 
 // OpenDir opens a backing directory. Links in this one path are the user's own, and are followed.
@@ -43,7 +48,10 @@ func OpenDir(name string, o Options) (*Dir, error) {
 	if err != nil {
 		return nil, wrap("open", name, err)
 	}
-	return &Dir{fd: fd, path: abs, opts: o}, nil
+	if o.Kernel == nil {
+		o.Kernel = lustre.Linux{}
+	}
+	return &Dir{fd: fd, path: abs, opts: o, lustre: lustre.Probe(o.Kernel, fd, o.Striping)}, nil
 }
 
 // Path returns the directory's absolute path, for messages. It may lead into the mount.
@@ -72,9 +80,9 @@ func retry(call func() error) error {
 	}
 }
 
-func openat(dir int, name string, flags int, mode uint32) (fd int, err error) {
+func (d *Dir) openat(dir int, name string, flags int, mode uint32) (fd int, err error) {
 	err = retry(func() (err error) {
-		fd, err = unix.Openat(dir, name, flags|unix.O_NOFOLLOW|unix.O_CLOEXEC, mode)
+		fd, err = d.opts.Kernel.Openat(dir, name, flags|unix.O_NOFOLLOW|unix.O_CLOEXEC, mode)
 		return err
 	})
 	return fd, err
@@ -92,7 +100,7 @@ func (d *Dir) walk(name string, do func(parent int, leaf string) error) error {
 		if !more {
 			break
 		}
-		next, err := openat(parent, element, unix.O_PATH|unix.O_DIRECTORY, 0)
+		next, err := d.openat(parent, element, unix.O_PATH|unix.O_DIRECTORY, 0)
 		d.leave(parent)
 		if err != nil {
 			return err
@@ -119,7 +127,9 @@ func (d *Dir) at(op Op, verb, name string, do func(parent int, leaf string) erro
 
 func (d *Dir) open(name string, flags int, mode uint32) (fd int, err error) {
 	err = d.at(OpOpen, "open", name, func(parent int, leaf string) (err error) {
-		fd, err = openat(parent, leaf, flags, mode)
+		fd, err = d.lustre.Open(parent, name, flags, mode, func(flags int) (int, error) {
+			return d.openat(parent, leaf, flags, mode)
+		})
 		return err
 	})
 	return fd, err
@@ -138,7 +148,7 @@ func (d *Dir) Open(name string, flags int, mode uint32) (File, error) {
 	if _, err := unix.FcntlInt(uintptr(fd), unix.F_SETFL, flags&^unix.O_NONBLOCK); err != nil {
 		return nil, errors.Join(wrap("open", name, err), unix.Close(fd))
 	}
-	return &file{fd: fd, name: name, access: flags & unix.O_ACCMODE, fault: d.opts.Fault}, nil
+	return &file{fd: fd, name: name, access: flags & unix.O_ACCMODE, fault: d.opts.Fault, kernel: d.opts.Kernel, lustre: d.lustre}, nil
 }
 
 // Sub opens a directory within this one.
@@ -147,7 +157,7 @@ func (d *Dir) Sub(name string) (*Dir, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Dir{fd: fd, path: filepath.Join(d.path, name), opts: d.opts}, nil
+	return &Dir{fd: fd, path: filepath.Join(d.path, name), opts: d.opts, lustre: d.lustre.Unstriped()}, nil
 }
 
 // Stat is lstat(2).

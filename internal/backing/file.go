@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/lexfs/lexfs/internal/backing/lustre"
 	"github.com/lexfs/lexfs/internal/layout"
 )
 
@@ -41,6 +42,8 @@ type file struct {
 	name   string
 	access int
 	fault  Fault
+	kernel lustre.Kernel
+	lustre *lustre.FS
 
 	openDirect sync.Once
 	directFd   int
@@ -78,7 +81,7 @@ func (f *file) write(fd int, p []byte, off int64) (done int, err error) {
 			rest, err = rest[:(len(rest)+1)/2], nil
 		}
 		if err == nil {
-			err = retry(func() (err error) { n, err = unix.Pwrite(fd, rest, off+int64(done)); return err })
+			err = retry(func() (err error) { n, err = f.kernel.Pwrite(fd, rest, off+int64(done)); return err })
 		}
 		if err == nil && n == 0 {
 			err = io.ErrShortWrite
@@ -96,7 +99,7 @@ func (f *file) WriteDirect(p []byte, off int64) (int, error) {
 	body := max(len(p)-head, 0) &^ (directAlign - 1)
 	if body > 0 {
 		f.openDirect.Do(func() {
-			if fd, err := unix.Open(string(f.Inode()), f.access|unix.O_DIRECT|unix.O_CLOEXEC, 0); err == nil {
+			if fd, err := f.kernel.Openat(unix.AT_FDCWD, string(f.Inode()), f.access|unix.O_DIRECT|unix.O_CLOEXEC, 0); err == nil {
 				f.directFd = fd
 				f.direct.Store(true)
 			}
@@ -150,7 +153,7 @@ func (f *file) Stat() (st unix.Stat_t, err error) {
 
 func (f *file) Inode() Inode { return inodeOf(f.fd) }
 
-func (f *file) Components() []layout.Component { return nil }
+func (f *file) Components() []layout.Component { return f.lustre.Components(f.fd, f.name) }
 
 func (f *file) Close() error {
 	err := f.fault.at(OpClose, f.name)

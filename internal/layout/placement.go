@@ -1,6 +1,9 @@
 package layout
 
-import "fmt"
+import (
+	"fmt"
+	"math"
+)
 
 // The bounds on the size of an extent.
 const (
@@ -8,11 +11,21 @@ const (
 	MaxExtent = 1 << 30
 )
 
+const (
+	// MaxStripes is the most stripes that lexfs asks for unless told to. Every stat and unlink of a
+	// file visits all its objects.
+	MaxStripes = 512
+	// maxRounded is Lustre's largest request. A longer extent would only cost memory.
+	maxRounded = 64 << 20
+	// headExtents is how much of a file's start may go to one node, if it has components of its own.
+	headExtents = 4
+)
+
 // Component is one range of a file that Lustre stripes in one way.
 type Component struct {
 	Start, End int64 // End is math.MaxInt64 for "to the end of the file"
 	StripeSize int64
-	Count      int
+	Count      int // 0 if the objects are not known, or the data is on the metadata server
 }
 
 // Placement is the pure function from extent to owner. It is plain data, so that a file's home can fix
@@ -25,8 +38,15 @@ type Placement struct {
 	Rows       *Rows // if set, an extent goes to a node that writes to it
 }
 
-// Striped returns the default placement for a file with the given Lustre layout, if any.
+// Striped returns the default placement for a file with the given Lustre layout, if any. Its extent is
+// rounded up to whole stripes of the last component, but Owner and Direct are right for any extent.
 func Striped(extent int64, nodes, first int, components []Component) Placement {
+	if n := len(components); n > 0 && components[n-1].StripeSize > 0 {
+		stripe := components[n-1].StripeSize
+		if rounded := (extent + stripe - 1) / stripe * stripe; rounded <= max(maxRounded, min(2*extent, MaxExtent)) {
+			extent = rounded
+		}
+	}
 	return Placement{Extent: extent, Nodes: nodes, First: first, Components: components}
 }
 
@@ -37,11 +57,47 @@ func (p Placement) Owner(extent int64) int {
 			return node
 		}
 	}
+	if group, ok := p.group(extent); ok {
+		extent = group
+	}
 	return int((extent + int64(p.First)) % int64(p.Nodes))
 }
 
 // Direct reports whether the extent's owner shares a stripe object, and so must flush with O_DIRECT.
-func (p Placement) Direct(int64) bool { return len(p.Components) > 0 }
+func (p Placement) Direct(extent int64) bool {
+	if len(p.Components) == 0 || p.Nodes == 1 {
+		return false
+	}
+	_, ok := p.group(extent)
+	return !ok || p.Rows != nil
+}
+
+// group numbers the set of stripe objects that holds an extent, such that extents in different sets share
+// no object. It fails where a component has too few sets to keep every node an owner, or has none.
+func (p Placement) group(extent int64) (int64, bool) {
+	off := extent * p.Extent
+	for _, c := range p.Components {
+		if off < c.End && c.End <= headExtents*p.Extent && c.End%p.Extent == 0 {
+			return 0, true
+		}
+	}
+	for _, c := range p.Components {
+		if off >= c.End {
+			continue
+		}
+		aligned := c.Start%p.Extent == 0 && (c.End%p.Extent == 0 || c.End == math.MaxInt64)
+		unit := max(p.Extent, c.StripeSize)
+		if !aligned || c.StripeSize <= 0 || unit%c.StripeSize != 0 || unit%p.Extent != 0 {
+			break
+		}
+		objects, each := int64(c.Count), unit/c.StripeSize
+		if objects%each != 0 || objects/each < int64(p.Nodes) {
+			break
+		}
+		return off / unit % (objects / each), true
+	}
+	return 0, false
+}
 
 // Check refuses a placement that Owner could not work with.
 func (p Placement) Check() error {

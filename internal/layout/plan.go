@@ -8,8 +8,6 @@ import (
 const (
 	// twoPhasePiece is the size of write at which the two-phase scheme stops widening its rows.
 	twoPhasePiece = 4 << 20
-	// maxStripes is the most that Lustre gives one file.
-	maxStripes = 2000
 	// trafficSamples puts the estimate of traffic within about half a percent of the array.
 	trafficSamples = 1 << 15
 )
@@ -81,7 +79,7 @@ func (p Pattern) Plan(extent int64) (Plan, error) {
 	plan.OverlapBytes = ceilDiv(plan.Flushes, plan.Nodes) * plan.FlushBytes
 	plan.StripedBytes = plan.FileBytes - plan.FileBytes/plan.Nodes
 	plan.RowsBytes = plan.rowsTraffic(extent)
-	plan.StripeCount = min(plan.Nodes, plan.Flushes, maxStripes)
+	plan.StripeCount = min(plan.Nodes, plan.Flushes, MaxStripes)
 	return plan, nil
 }
 

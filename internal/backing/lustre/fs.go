@@ -1,0 +1,177 @@
+package lustre
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/internal/layout"
+)
+
+// FS is a Lustre filesystem as one job uses it. A nil *FS is any other filesystem.
+type FS struct {
+	kernel   Kernel
+	striping Striping
+	root     *lov // the default of directories that have none of their own; nil if unreadable
+	osts     int
+
+	noOverstriping atomic.Bool
+	refused        atomic.Bool // no more layouts are asked for
+	warnSet        sync.Once
+	warnRead       sync.Once
+}
+
+// Probe returns nil unless dir is on Lustre. It must run before the job mounts over dir.
+func Probe(k Kernel, dir int, s Striping) *FS {
+	var st unix.Statfs_t
+	if k.Fstatfs(dir, &st) != nil || st.Type != superMagic {
+		return nil
+	}
+	fs := &FS{kernel: k, striping: s, root: rootLayout(k, dir)}
+	if fd, err := k.Openat(dir, ".", unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0); err == nil {
+		if n, err := k.IoctlGetUint32(fd, getOSTCount); err == nil {
+			fs.osts = int(n)
+		}
+		unix.Close(fd)
+	}
+	return fs
+}
+
+// rootLayout reads the default at the top of the mount. Lustre answers with that for every directory
+// that has none, so only a comparison shows whether someone has striped one.
+func rootLayout(k Kernel, dir int) *lov {
+	var here, above unix.Stat_t
+	var fs unix.Statfs_t
+	if up, err := k.Openat(dir, "..", unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0); err == nil {
+		defer unix.Close(up)
+		if k.Fstatfs(up, &fs) == nil && fs.Type == superMagic &&
+			unix.Fstat(dir, &here) == nil && unix.Fstat(up, &above) == nil && here.Dev == above.Dev && here.Ino != above.Ino {
+			return rootLayout(k, up)
+		}
+	}
+	if l, err := defaultLayout(k, dir); err == nil {
+		return &l
+	}
+	return nil
+}
+
+func defaultLayout(k Kernel, dir int) (lov, error) {
+	l, err := readLayout(k, dir)
+	if errors.Is(err, unix.ENODATA) {
+		return lov{[]component{{end: endOfFile}}, 1}, nil
+	}
+	return l, err
+}
+
+// Unstriped returns the same filesystem for files that are to get their directory's layout.
+func (fs *FS) Unstriped() *FS {
+	if fs == nil {
+		return nil
+	}
+	return &FS{kernel: fs.kernel, osts: fs.osts, striping: Striping{Keep: true, Log: fs.striping.Log}}
+}
+
+// Open calls open, and gives the file the job's layout if it has none yet.
+//
+// The first plain open for writing would give it the directory's. So every open for writing puts that
+// off, whether or not it creates the file: nodes that race all ask for the same, and the first one wins.
+func (fs *FS) Open(dir int, name string, flags int, mode uint32, open func(flags int) (int, error)) (int, error) {
+	// Setting an attribute needs write permission, even on a descriptor that is open for writing.
+	if fs == nil || flags&unix.O_ACCMODE == unix.O_RDONLY || flags&unix.O_CREAT != 0 && mode&0o200 == 0 {
+		return open(flags)
+	}
+	want := fs.wanted(dir, name)
+	if want == nil {
+		return open(flags)
+	}
+	fd, err := open(flags | delayCreate)
+	if err != nil || fs.stripe(fd, name, want) {
+		return fd, err
+	}
+	// A file with no layout cannot be written, and a second open would share the first one's handle.
+	unix.Close(fd)
+	return open(flags &^ unix.O_EXCL)
+}
+
+func (fs *FS) wanted(dir int, name string) []component {
+	s := fs.striping
+	if s.Keep || s.Nodes < 2 && !s.chosen() || fs.refused.Load() {
+		return nil
+	}
+	template, err := defaultLayout(fs.kernel, dir)
+	if err == nil && fs.root == nil && !s.chosen() {
+		err = errors.New("the filesystem's default layout cannot be read")
+	}
+	if err != nil {
+		fs.warn(&fs.warnSet, name, err, "new files get their directory's layout")
+		return nil
+	}
+	if s.whyKeep(template, fs.root) != "" {
+		return nil
+	}
+	return s.request(template)
+}
+
+// stripe reports whether the file now has a layout, of any kind.
+func (fs *FS) stripe(fd int, name string, want []component) bool {
+	if _, err := readLayout(fs.kernel, fd); !isErrno(err) {
+		return true
+	}
+	if err := fs.set(fd, want); err != nil {
+		// A full or over-quota filesystem may recover; any other answer would be the same next time.
+		if !errors.Is(err, unix.ENOSPC) && !errors.Is(err, unix.EDQUOT) {
+			fs.refused.Store(true)
+		}
+		fs.warn(&fs.warnSet, name, fmt.Errorf("asking for %s: %w", describe(want), err), "new files get their directory's layout")
+		return false
+	}
+	got, err := readLayout(fs.kernel, fd)
+	if err == nil && !slices.EqualFunc(got.components, want, component.grants) {
+		fs.warn(&fs.warnSet, name, fmt.Errorf("asked for %s, got %s", describe(want), describe(got.components)), "the layout is used as it is")
+	}
+	return !isErrno(err)
+}
+
+func isErrno(err error) bool {
+	_, ok := errors.AsType[unix.Errno](err)
+	return ok
+}
+
+func (fs *FS) set(fd int, want []component) error {
+	if !fs.noOverstriping.Load() {
+		if err := fs.kernel.Fsetxattr(fd, layoutAttr, encode(want), 0); !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.EOPNOTSUPP) {
+			return err
+		}
+		fs.noOverstriping.Store(true) // Lustre 2.12 has none
+	}
+	want[len(want)-1].overstriped = false
+	return fs.kernel.Fsetxattr(fd, layoutAttr, encode(want), 0)
+}
+
+func (c component) grants(want component) bool {
+	return c.start == want.start && c.end == want.end && c.size == want.size &&
+		(c.count == want.count || want.count == allOSTs) && (c.pool == want.pool || want.pool == "")
+}
+
+// Components returns an open file's layout, or nil if it has none that lexfs understands.
+func (fs *FS) Components(fd int, name string) []layout.Component {
+	if fs == nil {
+		return nil
+	}
+	l, err := readLayout(fs.kernel, fd)
+	if err != nil {
+		if !errors.Is(err, unix.ENODATA) {
+			fs.warn(&fs.warnRead, name, err, "such files are written as on any other filesystem")
+		}
+		return nil
+	}
+	return l.geometry(fs.osts)
+}
+
+func (fs *FS) warn(once *sync.Once, name string, err error, outcome string) {
+	once.Do(func() { fs.striping.Log.Warn().Str("file", name).Err(err).Msg("Lustre striping: " + outcome) })
+}
