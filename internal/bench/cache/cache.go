@@ -1,8 +1,9 @@
-// Package cache moves files out of this machine's page cache, with no privileges.
+// Package cache moves files into and out of this machine's page cache, with no privileges.
 package cache
 
 import (
 	"errors"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -25,6 +26,17 @@ func Evict(path string) error {
 			return &os.PathError{Op: "fadvise", Path: file.Name(), Err: err}
 		}
 		return nil
+	})
+}
+
+// Warm syncs a file, or all under a directory, and reads it into the cache.
+func Warm(path string) error {
+	return each(path, func(file *os.File) error {
+		_, err := io.Copy(io.Discard, file)
+		if errors.Is(err, unix.EISDIR) {
+			err = nil
+		}
+		return errors.Join(err, sync(file))
 	})
 }
 

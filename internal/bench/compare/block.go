@@ -24,14 +24,15 @@ func (c *comparison) converted(ctx context.Context, name string, block rules.Nam
 	if size := c.Tree.Files[name].Size(); size != f.size() {
 		return c.differ(name, "%d bytes by its rule instead of %d", f.size(), size)
 	}
+	var described *description.Description
 	text, err := os.ReadFile(c.other.path(block.File + description.Suffix))
 	if err == nil {
-		f.description, err = description.Parse(text)
+		described, err = description.Parse(text)
 	} else if errors.Is(err, os.ErrNotExist) {
 		err = nil
 	}
 	if err == nil {
-		err = f.description.Agree(block.Array.Array, false, c.other.Files[block.File].Size())
+		f.prefix, err = block.Array.Agree(described, c.other.Files[block.File].Size())
 	}
 	if err != nil {
 		return c.differ(name, "cannot be read from %s: %v", block.File, err)
@@ -48,8 +49,8 @@ func (c *comparison) converted(ctx context.Context, name string, block rules.Nam
 // blockFile is a block name seen through its rule: one rank's block, or all of them end to end.
 type blockFile struct {
 	rules.Name
-	global      *sieve
-	description *description.Description
+	global *sieve
+	prefix func(rank int64) []byte
 }
 
 func (f blockFile) size() int64 {
@@ -82,7 +83,7 @@ func (f blockFile) cut(p []byte, off int64, visit func(b *geometry.Block, rank i
 
 func (f blockFile) ReadAt(p []byte, off int64) (int, error) {
 	err := f.cut(p, off, func(b *geometry.Block, rank int64, p []byte, off int64) error {
-		_, err := b.Read(off, p, f.description.Prefix(rank), f.global.fetch)
+		_, err := b.Read(off, p, f.prefix(rank), f.global.fetch)
 		return err
 	})
 	if err != nil {

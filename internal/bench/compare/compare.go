@@ -51,6 +51,25 @@ type Difference struct {
 	Length int64 `json:"length"`
 }
 
+func inBytes(path string, first, end int64) Difference {
+	detail := fmt.Sprintf("bytes differ from offset %d to %d", first, end-1)
+	if first == end-1 {
+		detail = fmt.Sprintf("the byte at offset %d differs", first)
+	}
+	return Difference{path, detail, first, end - first}
+}
+
+// Enclose is the difference that covers two of the same file.
+func (d Difference) Enclose(e Difference) Difference {
+	switch {
+	case d.Length == 0:
+		return d
+	case e.Length == 0:
+		return e
+	}
+	return inBytes(d.Path, min(d.Offset, e.Offset), max(d.Offset+d.Length, e.Offset+e.Length))
+}
+
 // Reference is the run, made without lexfs, to which the others are compared.
 type Reference struct {
 	Tree
@@ -183,11 +202,7 @@ func (c *comparison) bytes(ctx context.Context, name string, got io.ReaderAt, si
 		}
 	}
 	if first >= 0 {
-		detail := fmt.Sprintf("bytes differ from offset %d to %d", first, end-1)
-		if first == end-1 {
-			detail = fmt.Sprintf("the byte at offset %d differs", first)
-		}
-		c.Differences = append(c.Differences, Difference{name, detail, first, end - first})
+		c.Differences = append(c.Differences, inBytes(name, first, end))
 	}
 	return nil
 }

@@ -51,6 +51,16 @@ func parseOffset(text string) (int64, error) {
 	return size.Parse(text)
 }
 
+var literally = strings.NewReplacer(`\`, `\\`, "*", `\*`, "?", `\?`, "[", `\[`, "{", `\{`, "}", `\}`, ":", "[:]")
+
+// AsIgnore is the text that ParseIgnore takes to leave this difference out.
+func (d Difference) AsIgnore() string {
+	if d.Length == 0 {
+		return literally.Replace(d.Path)
+	}
+	return fmt.Sprintf("%s:%d+%d", literally.Replace(d.Path), d.Offset, d.Length)
+}
+
 // Matches reports whether the pattern names a file or a directory above it. One without a slash
 // applies at any depth.
 func (i Ignore) Matches(name string) bool {

@@ -41,6 +41,7 @@ const (
 	Check  Verb = "check"  // compare the buffer with the rank's data, and free it
 	Sync   Verb = "sync"   // fsync the file, or all under the directory
 	Evict  Verb = "evict"  // drop the same from this node's page cache
+	Warm   Verb = "warm"   // read the same into it
 	Verify Verb = "verify" // compare a share of the global file with what belongs there
 )
 
@@ -55,6 +56,14 @@ const (
 	MPIIO    Method = "mpiio"
 	TwoPhase Method = "twophase"
 )
+
+// Name is the file that a rank opens.
+func (m Method) Name(rank int) string {
+	if m == Blocks {
+		return lattice.BlockName(rank)
+	}
+	return lattice.FileName
+}
 
 // Config says where the ranks run.
 type Config struct {
@@ -228,14 +237,6 @@ func (c *Crew) interrupt() {
 	for _, r := range c.ranks {
 		_ = r.conn.SetDeadline(time.Now().Add(time.Second))
 	}
-}
-
-// Hosts names the machine of each rank.
-func (c *Crew) Hosts() (hosts []string) {
-	for _, r := range c.ranks {
-		hosts = append(hosts, r.host)
-	}
-	return hosts
 }
 
 // Close dismisses the ranks and waits until they have gone.

@@ -32,12 +32,14 @@ type MPI struct {
 }
 
 // BuildMPI compiles the ranks' program into dir. If not empty, mpiexec is the command that starts it.
-func BuildMPI(ctx context.Context, mpicc, mpiexec, dir string) (*MPI, error) {
+func BuildMPI(ctx context.Context, compiler []string, mpiexec, dir string) (*MPI, error) {
+	mpicc := compiler[0]
 	m := &MPI{program: filepath.Join(dir, "rank"), custom: strings.TrimSpace(mpiexec), mpiexec: companion(mpicc, "mpiexec")}
 	if err := os.WriteFile(m.program+".c", rankSource, 0o644); err != nil {
 		return nil, err
 	}
-	if out, err := exec.CommandContext(ctx, mpicc, "-std=gnu99", "-O2", "-o", m.program, m.program+".c").CombinedOutput(); err != nil {
+	args := slices.Concat(compiler[1:], []string{"-std=gnu99", "-O2", "-o", m.program, m.program + ".c"})
+	if out, err := exec.CommandContext(ctx, mpicc, args...).CombinedOutput(); err != nil {
 		return nil, exit.Errorf(exit.Unable, "%s cannot build an MPI program (%w)%s", mpicc, err, summarise(string(out)))
 	}
 	ask := func(program string, args ...string) string {

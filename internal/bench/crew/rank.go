@@ -122,6 +122,8 @@ func (w *worker) step(verb Verb, method Method, path string) error {
 		return cache.Sync(path)
 	case Evict:
 		return cache.Evict(path)
+	case Warm:
+		return cache.Warm(path)
 	case Verify:
 		return w.verify(path)
 	}

@@ -19,6 +19,7 @@ type Page struct {
 	Facts    []Fact
 	Sections []Section
 	Notes    []string // what qualifies this result
+	Terms    []Fact   // what the entries' names mean; in HTML only
 	Method   []string // how any result is obtained; in HTML only
 }
 
@@ -57,6 +58,14 @@ func (p Page) WriteText(w io.Writer) error {
 	}
 	_, err := fmt.Fprintf(w, "%s%s\n", &text, p.Verdict)
 	return err
+}
+
+// Count writes "1 node" or "4 nodes".
+func Count(n int, thing string) string {
+	if n != 1 {
+		thing += "s"
+	}
+	return fmt.Sprint(n, " ", thing)
 }
 
 //go:embed page.html

@@ -62,6 +62,9 @@ const (
 	leastDifference = 0.02
 )
 
+// Rule tells readers of a result what Compare does.
+const Rule = "Faster and slower mean that Welch's t-test finds a difference at 95% confidence and that the medians differ by 2% or more. Anything else is too noisy to say."
+
 // Compare judges times against base. A difference counts if Welch's t-test finds it and the medians
 // show it too. One sample has no spread to judge by, so it never does.
 func Compare(times, base Series) Verdict {
