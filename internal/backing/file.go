@@ -19,6 +19,8 @@ type File interface {
 	// WriteDirect is WriteAt past the page cache, as far as alignment and the filesystem allow. The
 	// address of p must be congruent to off modulo the page size.
 	WriteDirect(p []byte, off int64) (int, error)
+	// SetAppend sets or clears O_APPEND, under which WriteAt ignores its offset.
+	SetAppend(on bool) error
 	Truncate(size int64) error
 	// Allocate is fallocate(2).
 	Allocate(mode uint32, off, n int64) error
@@ -120,6 +122,17 @@ func (f *file) WriteDirect(p []byte, off int64) (int, error) {
 	done := head + n
 	n, err = f.WriteAt(p[done:], off+int64(done))
 	return done + n, err
+}
+
+func (f *file) SetAppend(on bool) error {
+	flags, err := unix.FcntlInt(uintptr(f.fd), unix.F_GETFL, 0)
+	if flags &^= unix.O_APPEND; on {
+		flags |= unix.O_APPEND
+	}
+	if err == nil {
+		_, err = unix.FcntlInt(uintptr(f.fd), unix.F_SETFL, flags)
+	}
+	return wrap("fcntl", f.name, err)
 }
 
 func (f *file) Truncate(size int64) error {

@@ -87,14 +87,12 @@ func (h *home) set(from int, r request) (queued ticket, err error) {
 		return 0, syscall.EINVAL
 	}
 	var holders []int
-	var contended bool
 	h.change(r.Key, func(f *file) {
-		defer func() { contended = len(f.queue) > 0 }()
 		if h.wire.Dead(from) { // nothing would ever drop this lock
 			err = wire.ErrDead
 			return
 		}
-		if want.Mode != Unlock && len(f.locks) >= maxRanges {
+		if want.Mode != Unlock && !want.Flock && len(f.locks) >= maxRanges {
 			err = syscall.ENOLCK
 			return
 		}
@@ -120,9 +118,6 @@ func (h *home) set(from int, r request) (queued ticket, err error) {
 	})
 	for _, node := range holders {
 		h.watch(node)
-	}
-	if contended {
-		h.watch(from) // it may become the holder that others wait for
 	}
 	return queued, err
 }

@@ -52,8 +52,9 @@ type Lock struct {
 
 // Table is one node's way to the job's locks, and the home of its share of them.
 type Table struct {
-	wire        *wire.Endpoint
-	node, nodes int
+	wire   *wire.Endpoint
+	nodes  int
+	hosted *home
 
 	mu    sync.Mutex
 	taken map[Key][]taker // who here may hold locks, so that closing other files costs no message
@@ -70,7 +71,7 @@ func New(e *wire.Endpoint, node, nodes int) *Table {
 	wire.Serve(e, methodTest, h.test)
 	wire.Serve(e, methodClose, h.close)
 	e.OnDead(h.bury)
-	return &Table{wire: e, node: node, nodes: nodes, taken: map[Key][]taker{}}
+	return &Table{wire: e, nodes: nodes, hosted: h, taken: map[Key][]taker{}}
 }
 
 func (t *Table) home(k Key) int {
