@@ -51,14 +51,14 @@ type Attempt struct {
 
 // Invitation is what a daemon needs to join an attempt.
 type Invitation struct {
-	Format  int     `json:"format"`
-	Job     string  `json:"job"`
-	Version string  `json:"version"`
-	Nodes   int     `json:"nodes"`
-	Encrypt bool    `json:"encrypt"`
-	Addr    string  `json:"addr"`
-	Secret  []byte  `json:"secret"`
-	Leader  Process `json:"leader"`
+	Format int               `json:"format"`
+	Job    string            `json:"job"`
+	Nodes  int               `json:"nodes"`
+	Terms  map[string]string `json:"terms"` // what all daemons must agree on
+	Run    string            `json:"run"`   // names the `lexfs run` that started them, if one did
+	Addr   string            `json:"addr"`
+	Secret []byte            `json:"secret"`
+	Leader Process           `json:"leader"`
 }
 
 // CheckJob reports why an id cannot name a job.

@@ -66,6 +66,7 @@ func identify(name string) (identity, error) {
 type Evidence struct {
 	Records    []Record
 	Unreadable []string // state that could not be read, each with the reason
+	Running    []string // the jobs that live
 
 	byInode map[uint64][]int
 	byPath  map[string][]int
@@ -85,7 +86,11 @@ func Records(top string) (*Evidence, error) {
 func RecordsIn(top *backing.Dir) (*Evidence, error) {
 	ev := &Evidence{}
 	var err error
-	ev.Unreadable, err = survey(top, func(_ *Attempt, c contents) { ev.add(c.records) })
+	ev.Unreadable, err = survey(top, func(a *Attempt, c contents) {
+		if ev.add(c.records); c.live {
+			ev.Running = append(ev.Running, a.job)
+		}
+	})
 	return ev, err
 }
 
