@@ -1,6 +1,7 @@
 package convert
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -47,13 +48,21 @@ func Join(ctx context.Context, o Options) ([]Result, error) {
 	if len(joins) == 0 {
 		return nil, o.nothingFound("blocks", blocks)
 	}
-	var all []conversion
-	for _, file := range slices.Sorted(maps.Keys(joins)) {
-		problems = append(problems, joins[file].examine(ctx)...)
-		all = append(all, conversion{joins[file].name, joins[file].run})
+	// ckpt.9 comes before ckpt.10.
+	sorted := slices.SortedFunc(maps.Values(joins), func(a, b *join) int {
+		return cmp.Or(cmp.Compare(len(a.name.File), len(b.name.File)), strings.Compare(a.name.File, b.name.File))
+	})
+	for _, j := range sorted {
+		problems = append(problems, j.examine(ctx)...)
 	}
 	if err := refusal(problems); err != nil {
 		return nil, err
+	}
+	// The oldest goes first, so that the newest global file is the newest checkpoint.
+	slices.SortStableFunc(sorted, func(a, b *join) int { return a.infos[0].ModTime().Compare(b.infos[0].ModTime()) })
+	var all []conversion
+	for _, j := range sorted {
+		all = append(all, conversion{j.name, j.run})
 	}
 	return o.convertAll(ctx, all)
 }

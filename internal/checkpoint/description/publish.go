@@ -1,11 +1,14 @@
 package description
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path"
+	"regexp"
 
 	"golang.org/x/sys/unix"
 
@@ -129,6 +132,26 @@ func Remove(dir *backing.Dir, file string) error {
 	return dir.SyncDir(path.Dir(file))
 }
 
+// large is the size above which a file is read whole only if its beginning names our format.
+const large = 64 << 10
+
+// Is reports whether a file claims to be a description, from its first few kilobytes.
+func Is(dir *backing.Dir, name string) (bool, error) {
+	f, err := dir.Open(name, os.O_RDONLY, 0)
+	if err != nil {
+		return false, err
+	}
+	defer f.Close()
+	start := make([]byte, 4<<10)
+	n, err := f.ReadAt(start, 0)
+	if errors.Is(err, io.EOF) {
+		err = nil
+	}
+	return claim.Match(start[:n]), err
+}
+
+var claim = regexp.MustCompile(`"format"\s*:\s*"` + format + `"`)
+
 func load(dir *backing.Dir, file string) (*Description, error) {
 	name := file + Suffix
 	st, err := dir.Stat(name)
@@ -137,6 +160,11 @@ func load(dir *backing.Dir, file string) (*Description, error) {
 	}
 	if st.Mode&unix.S_IFMT != unix.S_IFREG || st.Size > MaxSize {
 		return nil, ErrForeign
+	}
+	if st.Size > large {
+		if ours, err := Is(dir, name); !ours {
+			return nil, cmp.Or(err, ErrForeign)
+		}
 	}
 	text, err := dir.ReadFile(name, MaxSize)
 	if err != nil {

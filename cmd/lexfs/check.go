@@ -1,0 +1,114 @@
+package main
+
+import (
+	"bufio"
+	"cmp"
+	"fmt"
+	"io"
+	"strconv"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/spf13/cobra"
+
+	"github.com/lexfs/lexfs/internal/checkpoint/check"
+)
+
+func init() { commands = append(commands, newCheck) }
+
+func newCheck() *cobra.Command {
+	var (
+		o      check.Options
+		latest string
+		asJSON bool
+	)
+	cmd := &cobra.Command{
+		Use:   "check PATH...",
+		Short: "Say whether files can be trusted",
+		Long: `Say whether a file, or every file under a directory, can be trusted. It needs no daemon.
+
+  complete     its checksum matches                                    status 0
+  unverified   nothing is recorded of it                               status 0
+  incomplete   it is in flight in a live or dead job, or lost data     status 1
+  interrupted  it was open for writing when its job was stopped        status 1
+  corrupt      its size or checksum is not its description's           status 1
+  unreadable   this user, or this version of lexfs, cannot check it    status 3
+
+With --latest, print only the path of the newest good file that matches, or exit with status 1.`,
+		Example: "  lexfs check /scratch/run\n  restart=$(lexfs check /scratch/run --latest 'ckpt.*.lat')",
+		Args: func(cmd *cobra.Command, args []string) error {
+			if cmd.Flags().Changed("latest") {
+				return nil
+			}
+			return cobra.MinimumNArgs(1)(cmd, args)
+		},
+		RunE: func(cmd *cobra.Command, args []string) error {
+			progress := newProgressLine(cmd, "checked")
+			o.Progress, o.Log = progress.update, logger(cmd)
+			result := struct {
+				OK     bool         `json:"ok"`
+				Latest string       `json:"latest,omitempty"`
+				Files  []check.File `json:"files"`
+			}{}
+			var err error
+			wantLatest := cmd.Flags().Changed("latest")
+			if wantLatest {
+				if result.Files, err = check.Latest(latest, args, o); err == nil {
+					result.Latest = result.Files[len(result.Files)-1].Path
+				}
+			} else if result.Files, err = check.Paths(args, o); err == nil {
+				err = check.Err(result.Files)
+			}
+			progress.erase()
+			switch {
+			case asJSON:
+				result.OK, result.Files = err == nil, append([]check.File{}, result.Files...)
+				return cmp.Or(printJSON(cmd, result), err)
+			case wantLatest:
+				return cmp.Or(printLatest(cmd, result.Files), err)
+			}
+			return cmp.Or(printVerdicts(cmd.OutOrStdout(), result.Files), err)
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&o.State, "state", "", "the `directory` that the job was given as --state")
+	allowEnv(flags)
+	flags.StringVar(&latest, "latest", "", "print the newest good file that matches this `glob`")
+	flags.BoolVar(&asJSON, "json", false, "print one JSON object")
+	return cmd
+}
+
+func printLatest(cmd *cobra.Command, files []check.File) error {
+	log := logger(cmd)
+	for _, f := range files {
+		if f.Status == check.Unverified {
+			log.Warn().Str("file", f.Path).Msg("the newest good file has no checksum, so it is unverified")
+		}
+		if f.Status.Good() {
+			_, err := fmt.Fprintln(cmd.OutOrStdout(), f.Path)
+			return err
+		}
+		log.Warn().Str("file", f.Path).Str("status", string(f.Status)).Str("reason", f.Reason).Msg("passed over")
+	}
+	return nil
+}
+
+func printVerdicts(out io.Writer, files []check.File) error {
+	// A name must not be able to pass for another line.
+	oneLine := func(text string) string {
+		if !utf8.ValidString(text) || strings.ContainsFunc(text, unicode.IsControl) {
+			return strconv.Quote(text)
+		}
+		return text
+	}
+	w := bufio.NewWriter(out)
+	for _, f := range files {
+		fmt.Fprintf(w, "%-11s  %s", f.Status, oneLine(f.Path))
+		if f.Reason != "" {
+			fmt.Fprintf(w, ": %s", oneLine(f.Reason))
+		}
+		fmt.Fprintln(w)
+	}
+	return w.Flush()
+}

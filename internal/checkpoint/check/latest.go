@@ -1,0 +1,99 @@
+package check
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/bmatcuk/doublestar/v4"
+
+	"github.com/lexfs/lexfs/internal/exit"
+)
+
+// Latest checks the files that match a glob, newest first, until one is good. It returns those that it
+// checked, so without an error the last is the answer.
+//
+// The glob is relative to each directory in paths, or failing that to the working directory. Any file in
+// paths is a candidate too, which is what a glob without quotes comes to.
+func Latest(glob string, paths []string, o Options) ([]File, error) {
+	c, err := newChecker(o)
+	if err != nil {
+		return nil, err
+	}
+	candidates, err := expand(glob, paths)
+	if err != nil {
+		return nil, err
+	}
+	found, _, err := c.find(candidates)
+	if err != nil {
+		return nil, err
+	}
+	slices.SortFunc(found, newer)
+	var files []File
+	for _, f := range found {
+		verdict, err := c.settle(f, &meter{report: o.Progress, total: f.payload()})
+		if err != nil {
+			return files, err
+		}
+		if verdict.Status != "" {
+			files = append(files, verdict)
+		}
+		if verdict.Status.Good() {
+			return files, nil
+		}
+	}
+	if len(files) == 0 {
+		return nil, exit.Errorf(exit.Data, "no file matches %q", glob)
+	}
+	return files, exit.Errorf(exit.Data, "none of the %d files that match %q can be trusted", len(files), glob)
+}
+
+func expand(glob string, paths []string) (candidates []string, err error) {
+	options := []doublestar.GlobOption{doublestar.WithFilesOnly(), doublestar.WithFailOnIOErrors()}
+	if !doublestar.ValidatePattern(glob) {
+		return nil, exit.Errorf(exit.Usage, "--latest %q is not a glob", glob)
+	}
+	inDirs := false
+	for _, path := range paths {
+		info, err := os.Stat(path)
+		if err != nil {
+			return nil, unreachable(err)
+		}
+		if !info.IsDir() {
+			candidates = append(candidates, path)
+		} else if filepath.IsLocal(glob) {
+			names, err := doublestar.Glob(os.DirFS(path), filepath.Clean(glob), options...)
+			if err != nil {
+				return nil, unreachable(err)
+			}
+			for _, name := range names {
+				candidates, inDirs = append(candidates, filepath.Join(path, name)), true
+			}
+		}
+	}
+	if !inDirs {
+		names, err := doublestar.FilepathGlob(glob, options...)
+		if err != nil {
+			return nil, unreachable(err)
+		}
+		// A name in the working directory must not stand in for one that a directory lacks.
+		if len(candidates) == 0 && len(paths) > 0 {
+			names = slices.DeleteFunc(names, func(name string) bool { return !underAny(paths, name) })
+		}
+		candidates = append(candidates, names...)
+	}
+	slices.Sort(candidates)
+	return slices.DeleteFunc(slices.Compact(candidates), func(name string) bool {
+		return strings.HasPrefix(filepath.Base(name), hiddenPrefix)
+	}), nil
+}
+
+func underAny(dirs []string, name string) bool {
+	name, _ = resolve(filepath.Dir(name))
+	return slices.ContainsFunc(dirs, func(dir string) bool {
+		dir, _ = resolve(dir)
+		_, ok := within(dir, name)
+		return ok
+	})
+}
