@@ -103,6 +103,14 @@ func (b *Block) writeSwapped(packed int64, p []byte, write Transfer) error {
 	return nil
 }
 
+// Ghosts reports whether n bytes at off of the block file hold any ghost site that a write drops.
+func (b *Block) Ghosts(off, n int64) bool {
+	body := func(off int64) int64 { return b.frame.at(min(max(off-b.array.Prefix, 0), b.frame.size())).body }
+	start, end := body(off), body(off+n)
+	_, owned := b.owned.within(start, end-start)
+	return owned < end-start
+}
+
 // Read makes the bytes at off of the block file from the rank's prefix and the global file. It is short
 // only at the end of the block.
 func (b *Block) Read(off int64, p, prefix []byte, fetch Transfer) (int, error) {

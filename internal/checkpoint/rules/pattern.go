@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"regexp"
 	"slices"
 	"strconv"
@@ -20,6 +21,7 @@ type Pattern struct {
 	text   string
 	parts  []part
 	regexp *regexp.Regexp
+	dirs   []Pattern // each element but the last
 }
 
 // A part is literal text or one placeholder.
@@ -38,6 +40,17 @@ func parsePattern(text string) (Pattern, error) {
 	if hidden(text) {
 		return Pattern{}, fmt.Errorf("names that begin with %s are lexfs's own", hiddenPrefix)
 	}
+	p, err := compile(text)
+	elements := strings.Split(text, "/")
+	for i := 0; i < len(elements)-1 && err == nil; i++ {
+		var dir Pattern
+		dir, err = compile(elements[i])
+		p.dirs = append(p.dirs, dir)
+	}
+	return p, err
+}
+
+func compile(text string) (Pattern, error) {
 	p := Pattern{text: text}
 	expr := "^"
 	for rest := text; rest != ""; {
@@ -109,6 +122,34 @@ func (p Pattern) match(path string) (map[string]string, bool) {
 		values[part.name] = groups[0]
 	}
 	return values, true
+}
+
+// matchDir is match for the directory that holds the pattern's names.
+func (p Pattern) matchDir(dir string) (map[string]string, bool) {
+	elements := strings.Split(dir, "/")
+	if dir == "." {
+		elements = nil
+	}
+	if len(elements) != len(p.dirs) {
+		return nil, false
+	}
+	values := map[string]string{}
+	for i, element := range elements {
+		more, ok := p.dirs[i].match(element)
+		if !ok {
+			return nil, false
+		}
+		maps.Copy(values, more)
+	}
+	return values, true
+}
+
+// expand returns the one name that values make of the pattern, or else those of names that it matches.
+func (p Pattern) expand(values map[string]string, names func() []string) []string {
+	if !slices.ContainsFunc(p.parts, func(q part) bool { return q.name != "" && values[q.name] == "" }) {
+		return []string{p.fill(func(q part) string { return values[q.name] })}
+	}
+	return slices.DeleteFunc(names(), func(name string) bool { return !p.regexp.MatchString(name) })
 }
 
 func (p Pattern) fill(value func(part) string) string {

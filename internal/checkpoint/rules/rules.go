@@ -174,3 +174,31 @@ func (n Name) Block(rank int64, digits int) string {
 		return fmt.Sprintf("%0*d", width, value+a.FirstRank)
 	})
 }
+
+// FileDirs returns the directories in which to look for the final names of the blocks in dir. It calls
+// list for a directory's entries where dir does not decide the name.
+func (r *Rules) FileDirs(dir string, list func(dir string) []string) []string {
+	if r == nil {
+		return nil
+	}
+	var all []string
+	for _, a := range r.Arrays {
+		values, ok := a.Blocks.matchDir(dir)
+		if !ok {
+			continue
+		}
+		places := []string{"."}
+		for _, element := range a.File.dirs {
+			var deeper []string
+			for _, place := range places {
+				for _, name := range element.expand(values, func() []string { return list(place) }) {
+					deeper = append(deeper, path.Join(place, name))
+				}
+			}
+			places = deeper
+		}
+		all = append(all, places...)
+	}
+	slices.Sort(all)
+	return slices.Compact(all)
+}
