@@ -20,9 +20,8 @@ type FS struct {
 	osts     int
 
 	noOverstriping atomic.Bool
-	refused        atomic.Bool // no more layouts are asked for
-	warnSet        sync.Once
-	warnRead       sync.Once
+	delayed        sync.RWMutex // shared while a descriptor may be open on a file with no layout
+	warning        sync.Once
 }
 
 // Probe returns nil unless dir is on Lustre. It must run before the job mounts over dir.
@@ -88,18 +87,26 @@ func (fs *FS) Open(dir int, name string, flags int, mode uint32, open func(flags
 	if want == nil {
 		return open(flags)
 	}
+	fs.delayed.RLock()
 	fd, err := open(flags | delayCreate)
-	if err != nil || fs.stripe(fd, name, want) {
+	bare := err == nil && !fs.stripe(fd, name, want)
+	if bare {
+		unix.Close(fd)
+	}
+	fs.delayed.RUnlock()
+	if !bare {
 		return fd, err
 	}
-	// A file with no layout cannot be written, and a second open would share the first one's handle.
-	unix.Close(fd)
+	// A file with no layout cannot be written. A plain open gives it one, but only if this node holds no
+	// other handle on it, which the client would reuse without asking the server.
+	fs.delayed.Lock()
+	defer fs.delayed.Unlock()
 	return open(flags &^ unix.O_EXCL)
 }
 
 func (fs *FS) wanted(dir int, name string) []component {
 	s := fs.striping
-	if s.Keep || s.Nodes < 2 && !s.chosen() || fs.refused.Load() {
+	if s.Keep || s.Nodes < 2 && !s.chosen() {
 		return nil
 	}
 	template, err := defaultLayout(fs.kernel, dir)
@@ -107,7 +114,7 @@ func (fs *FS) wanted(dir int, name string) []component {
 		err = errors.New("the filesystem's default layout cannot be read")
 	}
 	if err != nil {
-		fs.warn(&fs.warnSet, name, err, "new files get their directory's layout")
+		fs.warn(name, err, "new files get their directory's layout")
 		return nil
 	}
 	if s.whyKeep(template, fs.root) != "" {
@@ -122,16 +129,12 @@ func (fs *FS) stripe(fd int, name string, want []component) bool {
 		return true
 	}
 	if err := fs.set(fd, want); err != nil {
-		// A full or over-quota filesystem may recover; any other answer would be the same next time.
-		if !errors.Is(err, unix.ENOSPC) && !errors.Is(err, unix.EDQUOT) {
-			fs.refused.Store(true)
-		}
-		fs.warn(&fs.warnSet, name, fmt.Errorf("asking for %s: %w", describe(want), err), "new files get their directory's layout")
+		fs.warn(name, fmt.Errorf("asking for %s: %w", describe(want), err), "new files get their directory's layout")
 		return false
 	}
 	got, err := readLayout(fs.kernel, fd)
 	if err == nil && !slices.EqualFunc(got.components, want, component.grants) {
-		fs.warn(&fs.warnSet, name, fmt.Errorf("asked for %s, got %s", describe(want), describe(got.components)), "the layout is used as it is")
+		fs.warn(name, fmt.Errorf("asked for %s, got %s", describe(want), describe(got.components)), "the layout is used as it is")
 	}
 	return !isErrno(err)
 }
@@ -165,13 +168,13 @@ func (fs *FS) Components(fd int, name string) []layout.Component {
 	l, err := readLayout(fs.kernel, fd)
 	if err != nil {
 		if !errors.Is(err, unix.ENODATA) {
-			fs.warn(&fs.warnRead, name, err, "such files are written as on any other filesystem")
+			fs.warn(name, err, "such files are written as on any other filesystem")
 		}
 		return nil
 	}
 	return l.geometry(fs.osts)
 }
 
-func (fs *FS) warn(once *sync.Once, name string, err error, outcome string) {
-	once.Do(func() { fs.striping.Log.Warn().Str("file", name).Err(err).Msg("Lustre striping: " + outcome) })
+func (fs *FS) warn(name string, err error, outcome string) {
+	fs.warning.Do(func() { fs.striping.Log.Warn().Str("file", name).Err(err).Msg("Lustre striping: " + outcome) })
 }

@@ -1,0 +1,6 @@
+package lustre
+
+var (
+	DescribeDir = describeDir
+	Vector      = vector
+)

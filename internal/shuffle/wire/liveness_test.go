@@ -1,0 +1,226 @@
+package wire
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+)
+
+const shortTimeout = 2 * time.Second
+
+func hasty(c *Config) { c.PeerTimeout = shortTimeout }
+
+// TestChild is node 1 of a job of two, when another test runs it as a process.
+func TestChild(t *testing.T) {
+	if os.Getenv("WIRE_CHILD") == "" {
+		return
+	}
+	fmt.Println(listen(t, config(1, 2)).Addr())
+	_, _ = io.Copy(io.Discard, os.Stdin)
+}
+
+func startChild(t *testing.T) (*os.Process, string) {
+	t.Helper()
+	cmd := exec.Command(os.Args[0], "-test.run=^TestChild$")
+	cmd.Env = append(os.Environ(), "WIRE_CHILD=1")
+	_, err1 := cmd.StdinPipe()
+	out, err2 := cmd.StdoutPipe()
+	if err := errors.Join(err1, err2, cmd.Start()); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _, _ = cmd.Process.Kill(), cmd.Wait() })
+	addr, err := bufio.NewReader(out).ReadString('\n')
+	if err != nil {
+		t.Fatal(err)
+	}
+	return cmd.Process, strings.TrimSpace(addr)
+}
+
+func expectDeath(t *testing.T, e *Endpoint, node int) {
+	t.Helper()
+	start := e.ticks.Load()
+	var wg sync.WaitGroup
+	for _, size := range []int{1, MaxPayload, MaxPayload, MaxPayload, MaxPayload} { // enough to block in the socket
+		wg.Go(func() {
+			_, _, err := e.Call(Call{To: node, Method: methodEcho, Payload: cut(make([]byte, size))})
+			if !errors.Is(err, ErrDead) || !errors.Is(err, syscall.EIO) || errors.Is(err, syscall.ECONNREFUSED) {
+				t.Errorf("a call of %d bytes: %v", size, err)
+			}
+		})
+	}
+	wg.Wait()
+	if ticks := e.ticks.Load() - start; !e.Dead(node) || ticks > 2*ticksPerTimeout {
+		t.Errorf("dead %v after %d ticks", e.Dead(node), ticks)
+	}
+}
+
+func TestKilledAndStoppedPeersDie(t *testing.T) {
+	for _, signal := range []syscall.Signal{syscall.SIGKILL, syscall.SIGSTOP} {
+		t.Run(signal.String(), func(t *testing.T) {
+			t.Parallel()
+			child, addr := startChild(t)
+			cfg := config(0, 2)
+			hasty(&cfg)
+			e := listen(t, cfg)
+			e.SetPeer(1, addr)
+			if err := errors.Join(checkEcho(e, 1, 1, 1), child.Signal(signal)); err != nil {
+				t.Fatal(err)
+			}
+			eventually(t, "the signal takes effect", func() bool {
+				stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", child.Pid))
+				return strings.Contains(string(stat), ") T") || strings.Contains(string(stat), ") Z")
+			})
+			expectDeath(t, e, 1)
+		})
+	}
+}
+
+func TestDeathSpreadsAndFences(t *testing.T) {
+	t.Parallel()
+	const nodes, victim = 6, 3
+	// Only node 0 can notice: the others have a minute's patience, and can reach the victim.
+	j := startJob(t, nodes, func(c *Config) {
+		if c.Node == 0 {
+			hasty(c)
+		}
+	})
+	var told [nodes]atomic.Int32
+	for node, e := range j {
+		e.OnDead(func(dead int) { told[node].Add(1 << dead) })
+	}
+	network := j.through(t, 0, victim)
+	if err := errors.Join(checkEcho(j[0], victim, 1, 1), checkEcho(j[victim], 1, 1, 1)); err != nil {
+		t.Fatal(err)
+	}
+	network.silent.Store(true)
+	expectDeath(t, j[0], victim)
+	for node := range j {
+		if node != victim {
+			eventually(t, "each is told once", func() bool { return told[node].Load() == 1<<victim })
+		}
+	}
+	if err := checkEcho(j[victim], 1, 1, 1); !errors.Is(err, ErrDead) || !strings.Contains(err.Error(), "declared dead") {
+		t.Errorf("the victim's own call: %v", err)
+	}
+	eventually(t, "the victim gives up the job", func() bool { return j[victim].Dead(5) })
+	if err := checkEcho(j[1], 5, 1, 1); err != nil {
+		t.Errorf("between survivors: %v", err)
+	}
+	late := make(chan int)
+	if j[1].OnDead(func(dead int) { late <- dead }); <-late != victim {
+		t.Error("a late watcher was told of another node")
+	}
+}
+
+func TestIdleJobNoticesADeath(t *testing.T) {
+	t.Parallel()
+	j := startJob(t, 4, hasty)
+	j.through(t, 1, 2).silent.Store(true)
+	j[1].peer(2).links[Control].hangUp()
+	eventually(t, "node 0 hears of node 2", func() bool { return j[0].Dead(2) })
+}
+
+func (l *link) hangUp() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.current != nil {
+		l.current.drop()
+	}
+}
+
+func TestSlowPeerIsNotDead(t *testing.T) {
+	t.Parallel()
+	j := startJob(t, 3, hasty)
+	release := make(chan struct{})
+	j.handle(methodTest, Data, func(*Request) ([]byte, error) { <-release; return nil, nil })
+	var wg sync.WaitGroup
+	for range 4 {
+		wg.Go(func() {
+			if _, _, err := j[0].Call(Call{To: 2, Method: methodTest, Payload: cut(make([]byte, MaxPayload))}); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	eventually(t, "two timeouts pass", func() bool { return j[0].ticks.Load() > 2*ticksPerTimeout })
+	close(release)
+	wg.Wait()
+}
+
+func TestIdleTrafficDoesNotGrowWithTheJob(t *testing.T) {
+	t.Parallel()
+	j := startJob(t, 16, hasty)
+	j[0].Watch(9)
+	eventually(t, "the watched node is asked", func() bool { return j[9].peer(0).incarnation.Load() != nil })
+	eventually(t, "a timeout passes", func() bool { return j[5].ticks.Load() > ticksPerTimeout })
+	// A ping to one neighbour and an answer to the other.
+	if s := j[5].Stats(); s.Connections > 2 || s.MessagesSent > j[5].ticks.Load()+j[4].ticks.Load() {
+		t.Errorf("%+v", s)
+	}
+}
+
+func TestSenderThatStallsMidMessageLosesItsCredit(t *testing.T) {
+	t.Parallel()
+	j := startJob(t, 4, func(c *Config) {
+		if c.Node == 0 {
+			hasty(c)
+		}
+	})
+	j.through(t, 0, 2).silent.Store(true)
+	stalled := rawStream(t, j[2], 0, Data)
+	sendRaw(t, stalled, header{kind: kindRequest, method: methodEcho, seq: 1, payload: MaxPayload}.encode(nil))
+	eventually(t, "it holds the credit", func() bool { return j[0].peer(2).holding.Load() > 0 })
+	if err := checkEcho(j[1], 0, 0, MaxPayload); err != nil || !j[0].Dead(2) {
+		t.Errorf("dead %v: %v", j[0].Dead(2), err)
+	}
+}
+
+func TestPeerWithNoAddress(t *testing.T) {
+	t.Parallel()
+	cfg := config(0, 2)
+	hasty(&cfg)
+	e, other := listen(t, cfg), listen(t, config(1, 2))
+	other.SetPeer(0, e.Addr())
+	if err := other.Ping(0); err != nil {
+		t.Fatal(err)
+	}
+	eventually(t, "a timeout passes", func() bool { return e.ticks.Load() > ticksPerTimeout })
+	time.AfterFunc(10*time.Millisecond, func() { e.SetPeer(1, other.Addr()) })
+	if err := e.Ping(1); err != nil {
+		t.Errorf("a node that was slow to be named: %v", err)
+	}
+	if err := e.Ping(Supervisor); !errors.Is(err, ErrDead) {
+		t.Errorf("a node that is never named: %v", err)
+	}
+}
+
+func TestCloseAnswersThenEndsCalls(t *testing.T) {
+	t.Parallel()
+	j := startJob(t, 2, hasty)
+	blocked, release, result := make(chan struct{}), make(chan struct{}), make(chan error)
+	defer close(release)
+	j.handle(methodOther, Data, func(*Request) ([]byte, error) { close(blocked); <-release; return nil, nil })
+	go func() {
+		_, _, err := j[1].Call(Call{To: 0, Method: methodOther})
+		result <- err
+	}()
+	<-blocked
+	j.handle(methodTest, Control, func(*Request) ([]byte, error) { go j[1].Close(); return []byte("last"), nil })
+	if head, _, err := j[0].Call(Call{To: 1, Method: methodTest}); string(head) != "last" {
+		t.Errorf("the last reply: %v", err)
+	}
+	if err := <-result; !errors.Is(err, syscall.EIO) {
+		t.Errorf("the closing node's own call: %v", err)
+	}
+	if err := j[0].Ping(1); !errors.Is(err, ErrDead) || !strings.Contains(err.Error(), "has left") {
+		t.Errorf("a call to the closed node: %v", err)
+	}
+}
