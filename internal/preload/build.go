@@ -45,10 +45,11 @@ func Build(ctx context.Context, mpicc string) (string, error) {
 }
 
 func build(ctx context.Context, mpicc string) (string, error) {
-	cc, err := findCompiler(mpicc)
+	command, err := Compiler(mpicc)
 	if err != nil {
 		return "", err
 	}
+	cc := compiler(command)
 	cache, err := cacheDir()
 	if err != nil {
 		return "", err
@@ -79,7 +80,8 @@ func build(ctx context.Context, mpicc string) (string, error) {
 // A compiler is an MPI compiler wrapper's absolute path and any arguments that the user gave with it.
 type compiler []string
 
-func findCompiler(mpicc string) (compiler, error) {
+// Compiler returns the command that Build compiles with.
+func Compiler(mpicc string) ([]string, error) {
 	if mpicc = strings.TrimSpace(mpicc); mpicc == "" {
 		mpicc = strings.TrimSpace(os.Getenv("MPICC"))
 	}
