@@ -85,6 +85,7 @@ func conversionCommand(cmd *cobra.Command, run func(context.Context, convert.Opt
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&rulesFile, "rules", "", "the rules `file`")
+	flags.StringVar(&o.State, "state", "", "the `directory` that the job which wrote the files was given as --state")
 	allowEnv(flags)
 	flags.StringVar(&o.Only, "only", "", "convert only the checkpoints whose global file's name matches this `glob`")
 	flags.BoolVar(&asJSON, "json", false, "print one JSON object")

@@ -11,6 +11,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -52,7 +53,7 @@ type File struct {
 // Options says where to look for records.
 type Options struct {
 	State string // where jobs kept their state, if not in their backing directory
-	// Ask has the daemon of a live mount call Answer.
+	// Ask has the daemon of a live mount call Answer. Without it, a path in a mount is an error.
 	Ask      func(mountpoint string, request []byte) ([]byte, error)
 	Progress func(done, total int64) // called from several goroutines; may be nil
 	Log      zerolog.Logger
@@ -92,6 +93,33 @@ func Paths(paths []string, o Options) ([]File, error) {
 	}
 	err = readers.Wait()
 	return slices.DeleteFunc(files, func(f File) bool { return f.Status == "" }), err
+}
+
+// Suspects returns those of the files that a job has recorded as incomplete or interrupted. It reads none.
+func Suspects(paths []string, o Options) (suspects []File, err error) {
+	c, err := newChecker(o)
+	if err != nil {
+		return nil, err
+	}
+	found, _, err := c.find(paths)
+	for _, f := range found {
+		if f.File.Status == Incomplete || f.File.Status == Interrupted {
+			suspects = append(suspects, f.File)
+		}
+	}
+	return suspects, err
+}
+
+// InMount reports whether a path, which need not exist yet, lies in a lexfs mount.
+func InMount(path string) bool {
+	resolved, err := resolve(path)
+	if gone(err) && filepath.Dir(path) != path {
+		return InMount(filepath.Dir(path))
+	} else if err != nil {
+		return false
+	}
+	_, mounted := readMounts().holding(resolved)
+	return mounted
 }
 
 // settle finishes the verdict on a file, which is empty if the file has gone. A live job may replace a file

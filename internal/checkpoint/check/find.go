@@ -170,6 +170,9 @@ func (c *checker) survey(top string, req request) (r reply, err error) {
 		defer dir.Close()
 		return survey(dir, nil, c.mounts, req)
 	}
+	if c.Ask == nil {
+		return r, fmt.Errorf("it leads into the lexfs mount %s", top)
+	}
 	var question bytes.Buffer
 	if err := gob.NewEncoder(&question).Encode(req); err != nil {
 		return r, err

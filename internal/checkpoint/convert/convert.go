@@ -20,6 +20,7 @@ import (
 	"github.com/bmatcuk/doublestar/v4"
 	"github.com/rs/zerolog"
 
+	"github.com/lexfs/lexfs/internal/checkpoint/check"
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
 	"github.com/lexfs/lexfs/internal/checkpoint/partial"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
@@ -31,6 +32,7 @@ type Options struct {
 	From, To string
 	Rules    *rules.Rules
 	Only     string                  // a glob for the global files' names; empty for all
+	State    string                  // where jobs kept their state, if not in their backing directory
 	Progress func(done, total int64) // called from several goroutines; may be nil
 	Log      zerolog.Logger
 
@@ -74,7 +76,7 @@ func (o Options) convertAll(ctx context.Context, all []conversion) ([]Result, er
 	return results, nil
 }
 
-func (o Options) check() error {
+func (o Options) validate() error {
 	if o.Rules == nil || len(o.Rules.Arrays) == 0 {
 		return exit.Errorf(exit.Usage, "the rules have no [[array]], so there is nothing to convert")
 	}
@@ -89,7 +91,25 @@ func (o Options) check() error {
 	if info, err := os.Stat(o.To); err == nil && !info.IsDir() {
 		return exit.Errorf(exit.Usage, "%s is not a directory; the rules name the files that go in it", o.To)
 	}
+	for _, dir := range []string{o.From, o.To} {
+		if check.InMount(dir) {
+			return exit.Errorf(exit.Usage, "%s is in a lexfs mount, and convert works on the real files; run it before or after the job", dir)
+		}
+	}
 	return nil
+}
+
+// suspects keeps a file that a job left damaged from passing into output that looks sound.
+func (o Options) suspects(sources []string) []error {
+	files, err := check.Suspects(sources, check.Options{State: o.State, Log: o.Log})
+	if err != nil {
+		return []error{err}
+	}
+	var problems []error
+	for _, f := range files {
+		problems = append(problems, fmt.Errorf("%s is %s: %s; if you know it to be whole, convert a copy", f.Path, f.Status, f.Reason))
+	}
+	return problems
 }
 
 func (o Options) wanted(file string) bool {

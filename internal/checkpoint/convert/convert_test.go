@@ -18,6 +18,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
+	"github.com/lexfs/lexfs/internal/checkpoint/model"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
 	"github.com/lexfs/lexfs/internal/exit"
 )
@@ -65,8 +66,8 @@ func expect(t rapid.TB, dir string, want tree) {
 	}
 }
 
-func (m model) options(t rapid.TB, from, to string, window int64) Options {
-	r, err := rules.Parse([]byte(m.rule()), os.LookupEnv)
+func options(t rapid.TB, m model.Rule, from, to string, window int64) Options {
+	r, err := rules.Parse([]byte(m.Text()), os.LookupEnv)
 	must(t, err)
 	return Options{From: from, To: to, Rules: r, window: window}
 }
@@ -79,67 +80,58 @@ func TestEveryKeyAgreesWithTheModel(t *testing.T) {
 		defer os.RemoveAll(dir)
 		at := func(name string) string { return filepath.Join(dir, name) }
 
-		m := drawModel(t)
-		m.digits = rapid.SampledFrom([]int{0, 3}).Draw(t, "digits")
+		m := model.Draw(t)
+		m.Digits = rapid.SampledFrom([]int{0, 3}).Draw(t, "digits")
 		window := 8 * rapid.Int64Range(1, 200).Draw(t, "window")
-		t.Log(m.rule())
-		payload, header := m.payload(1), noise(2, m.offset)
-		equalPrefixes := m.prefix == 0 || rapid.Bool().Draw(t, "equal prefixes")
+		t.Log(m.Text())
+		payload, header := m.Payload(1), model.Noise(2, m.Offset)
+		equalPrefixes := m.Prefix == 0 || rapid.Bool().Draw(t, "equal prefixes")
 		prefix := func(rank int) []byte {
 			if equalPrefixes {
 				rank = 0
 			}
-			return noise(uint64(rank), m.prefix)
+			return model.Noise(uint64(rank), m.Prefix)
 		}
-		store(t, at("blocks"), m.blocks(payload, prefix, true))
+		store(t, at("blocks"), m.Blocks(payload, prefix, true))
 		store(t, at("blocks"), tree{"g/7.lat": header})
 
-		_, err = Join(t.Context(), m.options(t, at("blocks"), at("joined"), window))
+		_, err = Join(t.Context(), options(t, m, at("blocks"), at("joined"), window))
 		must(t, err)
 		text := load(t, at("joined"))["g/7.lat.json"]
 		expect(t, at("joined"), tree{"g/7.lat": slices.Concat(header, payload), "g/7.lat.json": text})
 		d, err := description.Parse(text)
 		must(t, err)
-		if want := scidac(payload, m.element); d.Checksum != want {
+		if want := model.SciDAC(payload, m.Element); d.Checksum != want {
 			t.Fatalf("the checksum is %v, want %v", d.Checksum, want)
 		}
 
-		_, err = Split(t.Context(), m.options(t, at("joined"), at("same"), window))
+		_, err = Split(t.Context(), options(t, m, at("joined"), at("same"), window))
 		must(t, err)
-		expect(t, at("same"), m.blocks(payload, prefix, false))
+		expect(t, at("same"), m.Blocks(payload, prefix, false))
 
 		if equalPrefixes {
-			other := m.divide(t)
-			if strings.HasPrefix(m.naming, "all") {
-				other.digits = 0 // the shared file's name had no number to take a width from
+			other := m.Divide(t)
+			if strings.HasPrefix(m.Naming, "all") {
+				other.Digits = 0 // the shared file's name had no number to take a width from
 			}
-			_, err = Split(t.Context(), other.options(t, at("joined"), at("other"), window))
+			_, err = Split(t.Context(), options(t, other, at("joined"), at("other"), window))
 			must(t, err)
-			expect(t, at("other"), other.blocks(payload, prefix, false))
+			expect(t, at("other"), other.Blocks(payload, prefix, false))
 		}
 	})
-}
-
-func plain(element int, global []int, grid ...int) model {
-	n := len(global)
-	m := model{global: global, element: element, halo: make([]int, n), keep: make([]bool, n), explicit: make([]bool, n), naming: "b.{step}.{rank}"}
-	for d, blocks := range grid {
-		m.cuts = append(m.cuts, slices.Repeat([]int{global[d] / blocks}, blocks))
-	}
-	return m
 }
 
 func noPrefix(int) []byte { return nil }
 
 // Windows of the usual size, shares longer than a piece, and ghost sites far from their window.
 func TestLargeArray(t *testing.T) {
-	m := plain(4096, []int{20, 12, 10}, 2, 1, 2)
-	m.halo, m.offset, m.swap, m.records, m.subrecord = []int{1, 0, 1}, 4099, 8, 2, 1<<20+3
-	payload, blocks, joined, again := m.payload(1), t.TempDir(), t.TempDir(), t.TempDir()
-	want := m.blocks(payload, noPrefix, false)
+	m := model.Plain(4096, []int{20, 12, 10}, 2, 1, 2)
+	m.Halo, m.Offset, m.Swap, m.Records, m.Subrecord = []int{1, 0, 1}, 4099, 8, 2, 1<<20+3
+	payload, blocks, joined, again := m.Payload(1), t.TempDir(), t.TempDir(), t.TempDir()
+	want := m.Blocks(payload, noPrefix, false)
 	store(t, blocks, want)
 
-	o := m.options(t, blocks, joined, 0)
+	o := options(t, m, blocks, joined, 0)
 	var mu sync.Mutex
 	var reports []int64
 	o.Progress = func(done, total int64) {
@@ -152,34 +144,34 @@ func TestLargeArray(t *testing.T) {
 	if len(reports) != 3 || slices.Min(reports) != 0 {
 		t.Errorf("progress left %v bytes to go, want three reports down to 0", reports)
 	}
-	if !bytes.Equal(load(t, joined)["g/7.lat"], append(make([]byte, m.offset), payload...)) || results[0].Checksum != scidac(payload, m.element) {
+	if !bytes.Equal(load(t, joined)["g/7.lat"], append(make([]byte, m.Offset), payload...)) || results[0].Checksum != model.SciDAC(payload, m.Element) {
 		t.Fatal("the global file or its checksum differs")
 	}
-	_, err = Split(t.Context(), m.options(t, joined, again, 0))
+	_, err = Split(t.Context(), options(t, m, joined, again, 0))
 	must(t, err)
 	expect(t, again, want)
 }
 
 func TestMoreBlocksThanDescriptors(t *testing.T) {
-	m := plain(8, []int{150, 3}, 150, 1)
+	m := model.Plain(8, []int{150, 3}, 150, 1)
 	blocks, joined, again := t.TempDir(), t.TempDir(), t.TempDir()
-	want := m.blocks(m.payload(1), noPrefix, false)
+	want := m.Blocks(m.Payload(1), noPrefix, false)
 	store(t, blocks, want)
 
 	var limit unix.Rlimit
 	must(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
 	must(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 100, Max: limit.Max}))
 	defer func() { must(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &limit)) }()
-	_, err := Join(t.Context(), m.options(t, blocks, joined, 1024))
+	_, err := Join(t.Context(), options(t, m, blocks, joined, 1024))
 	must(t, err)
-	_, err = Split(t.Context(), m.options(t, joined, again, 1024))
+	_, err = Split(t.Context(), options(t, m, joined, again, 1024))
 	must(t, err)
 	expect(t, again, want)
 }
 
 func TestFailureLeavesTheOlderOutput(t *testing.T) {
-	m := plain(8, []int{8, 64}, 2, 2)
-	m.records, m.subrecord = 1, 1<<30
+	m := model.Plain(8, []int{8, 64}, 2, 2)
+	m.Records, m.Subrecord = 1, 1<<30
 	flip := func(name string, off int) func(*Options) {
 		return func(o *Options) {
 			content := load(t, o.From)[name]
@@ -222,12 +214,12 @@ func TestFailureLeavesTheOlderOutput(t *testing.T) {
 		{true, midway(func(*Options) { cancel() }), "canceled"},
 	} {
 		blocks, joined := t.TempDir(), t.TempDir()
-		store(t, blocks, m.blocks(m.payload(1), noPrefix, false))
-		_, err := Join(t.Context(), m.options(t, blocks, joined, 0))
+		store(t, blocks, m.Blocks(m.Payload(1), noPrefix, false))
+		_, err := Join(t.Context(), options(t, m, blocks, joined, 0))
 		must(t, err)
-		store(t, blocks, m.blocks(m.payload(2), noPrefix, false))
+		store(t, blocks, m.Blocks(m.Payload(2), noPrefix, false))
 
-		run, o := Join, m.options(t, blocks, joined, 64)
+		run, o := Join, options(t, m, blocks, joined, 64)
 		if c.split {
 			run, o.From, o.To = Split, joined, blocks
 		}
@@ -244,12 +236,12 @@ func TestFailureLeavesTheOlderOutput(t *testing.T) {
 }
 
 func TestJoinKeepsTheHeaderOfTheFileThatItReplaces(t *testing.T) {
-	m := plain(4, []int{6}, 2)
-	m.offset = 6
-	payload, blocks, joined := m.payload(1), t.TempDir(), t.TempDir()
-	store(t, blocks, m.blocks(payload, noPrefix, false))
+	m := model.Plain(4, []int{6}, 2)
+	m.Offset = 6
+	payload, blocks, joined := m.Payload(1), t.TempDir(), t.TempDir()
+	store(t, blocks, m.Blocks(payload, noPrefix, false))
 	store(t, joined, tree{"g/7.lat": []byte("HEADER and an older payload, which is longer")})
-	_, err := Join(t.Context(), m.options(t, blocks, joined, 0))
+	_, err := Join(t.Context(), options(t, m, blocks, joined, 0))
 	must(t, err)
 	if got := load(t, joined)["g/7.lat"]; string(got) != "HEADER"+string(payload) {
 		t.Errorf("got %q", got)

@@ -23,7 +23,7 @@ import (
 
 // Join makes a global file and its description in To from each set of block files in From.
 func Join(ctx context.Context, o Options) ([]Result, error) {
-	if err := o.check(); err != nil {
+	if err := o.validate(); err != nil {
 		return nil, err
 	}
 	blocks := func(a *rules.Array) rules.Pattern { return a.Blocks }
@@ -52,10 +52,12 @@ func Join(ctx context.Context, o Options) ([]Result, error) {
 	sorted := slices.SortedFunc(maps.Values(joins), func(a, b *join) int {
 		return cmp.Or(cmp.Compare(len(a.name.File), len(b.name.File)), strings.Compare(a.name.File, b.name.File))
 	})
+	var sources []string
 	for _, j := range sorted {
 		problems = append(problems, j.examine(ctx)...)
+		sources = append(sources, j.paths...)
 	}
-	if err := refusal(problems); err != nil {
+	if err := refusal(append(problems, o.suspects(sources)...)); err != nil {
 		return nil, err
 	}
 	// The oldest goes first, so that the newest global file is the newest checkpoint.

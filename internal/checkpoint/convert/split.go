@@ -19,7 +19,7 @@ import (
 
 // Split makes block files in To, for the rule's grid, from each global file in From.
 func Split(ctx context.Context, o Options) ([]Result, error) {
-	if err := o.check(); err != nil {
+	if err := o.validate(); err != nil {
 		return nil, err
 	}
 	files := func(a *rules.Array) rules.Pattern { return a.File }
@@ -29,6 +29,7 @@ func Split(ctx context.Context, o Options) ([]Result, error) {
 	}
 	slices.Sort(names)
 	var all []conversion
+	var sources []string
 	var problems []error
 	for _, name := range names {
 		file, ok := o.Rules.MatchFile(name)
@@ -40,12 +41,12 @@ func Split(ctx context.Context, o Options) ([]Result, error) {
 		if _, _, err := s.examine(); err != nil {
 			problems = append(problems, fmt.Errorf("%s: %w", s.source, err))
 		}
-		all = append(all, conversion{file, s.run})
+		all, sources = append(all, conversion{file, s.run}), append(sources, s.source)
 	}
 	if len(all) == 0 {
 		return nil, o.nothingFound("file", files)
 	}
-	if err := refusal(problems); err != nil {
+	if err := refusal(append(problems, o.suspects(sources)...)); err != nil {
 		return nil, err
 	}
 	return o.convertAll(ctx, all)
