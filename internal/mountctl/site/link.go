@@ -79,7 +79,7 @@ func fastest(all []Link, pattern string) (Link, error) {
 	}
 	if len(matching) == 0 {
 		return Link{}, exit.Errorf(exit.Unable, "no interface that is up and has an address matches %q: choose among [%s] with --interface",
-			pattern, strings.Join(names, " "))
+			cmp.Or(pattern, "*"), strings.Join(names, " "))
 	}
 	// Ties go by name, so that all nodes choose the same network.
 	return slices.MinFunc(matching, func(a, b Link) int {
