@@ -1,0 +1,197 @@
+package checkpoint
+
+import (
+	"errors"
+	"os"
+	"path"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/internal/checkpoint/description"
+	"github.com/lexfs/lexfs/internal/checkpoint/partial"
+	"github.com/lexfs/lexfs/internal/checkpoint/rules"
+	"github.com/lexfs/lexfs/internal/shuffle/wire"
+)
+
+// ioSize is the st_blksize of a block, by which stdio and Fortran runtimes size their buffers.
+const ioSize = 1 << 20
+
+// IsBlock reports whether a path is a block name, whether or not the block exists.
+func (m *Mount) IsBlock(path string) bool {
+	_, ok := m.config.Rules.Match(path)
+	return ok
+}
+
+// real returns what the backing directory itself has under a block's name.
+func (m *Mount) real(path string) (unix.Stat_t, bool, error) {
+	st, err := m.config.Backing.Stat(path)
+	return st, err == nil, ifPresent(err)
+}
+
+func regular(st unix.Stat_t) bool { return st.Mode&unix.S_IFMT == unix.S_IFREG }
+
+// Stat is lstat(2) of a block name. A real file of that name shows unless the block is being written.
+func (m *Mount) Stat(path string) (unix.Stat_t, error) {
+	st, real, err := m.real(path)
+	name, ok := m.config.Rules.Match(path)
+	if err != nil || real && !regular(st) {
+		return st, err
+	}
+	if ok && name.Err == nil {
+		found, err := m.look(lookRequest{target: m.target(name)}, false)
+		if err != nil {
+			return st, m.explain(path, err)
+		}
+		if found.Exists && !(real && found.Published) {
+			return m.attributes(name, found), nil
+		}
+	}
+	if !real {
+		return st, unix.ENOENT
+	}
+	return m.config.Node.Stat(path)
+}
+
+var uid, gid = uint32(os.Geteuid()), uint32(os.Getegid())
+
+func (m *Mount) attributes(name rules.Name, found lookReply) unix.Stat_t {
+	const spread = 0x9E3779B97F4A7C15
+	t := unix.NsecToTimespec(found.Mtime)
+	return unix.Stat_t{
+		Ino:  (hash(name.File)+uint64(name.Rank)*spread)>>2 | 1<<62,
+		Mode: unix.S_IFREG | found.Mode, Nlink: 1, Uid: uid, Gid: gid,
+		Size: found.Size, Blksize: ioSize, Blocks: (found.Size + 511) / 512,
+		Atim: t, Mtim: t, Ctim: t,
+	}
+}
+
+// Unlink removes what Stat shows under a block name.
+func (m *Mount) Unlink(path string) error { return m.explain(path, m.unlink(path)) }
+
+func (m *Mount) unlink(path string) error {
+	name, found, real, err := m.identify(path)
+	switch {
+	case err != nil:
+		return err
+	case real:
+		return m.config.Node.Unlink(path)
+	case !found.Exists:
+		return unix.ENOENT
+	}
+	_, err = askHome[nothing](m, methodUnlink, m.target(name))
+	return err
+}
+
+// identify says whether a block name stands for a real file, and if not for what, with all writes handed in.
+func (m *Mount) identify(path string) (name rules.Name, found lookReply, real bool, err error) {
+	st, real, err := m.real(path)
+	name, ok := m.config.Rules.Match(path)
+	if err == nil && ok && name.Err == nil && (!real || regular(st)) {
+		found, err = m.look(lookRequest{target: m.target(name), Writers: true}, true)
+	}
+	return name, found, real && (!found.Exists || found.Published), err
+}
+
+// List returns the last elements of the block names in a directory, for the rules' grids.
+func (m *Mount) List(dir string) ([]string, error) {
+	finals, err := m.finals(dir)
+	if err != nil {
+		return nil, err
+	}
+	lists := make([][]string, len(finals))
+	err = inParallel(len(finals), func(i int) error {
+		reply, err := askHome[listReply](m, methodList, m.target(finals[i]))
+		for _, ranks := range reply.Ranks {
+			for rank := ranks[0]; rank < ranks[1]; rank++ {
+				if name := finals[i].Block(rank, reply.Digits); path.Dir(name) == dir && m.IsBlock(name) {
+					lists[i] = append(lists[i], path.Base(name))
+				}
+			}
+		}
+		return err
+	})
+	return slices.Concat(lists...), m.explain(dir, err)
+}
+
+// finals returns the checkpoints that may have blocks in dir: those published, and those for which this job
+// has a hidden file.
+func (m *Mount) finals(dir string) (finals []rules.Name, failure error) {
+	entries := func(dir string) (names []string) {
+		all, err := m.config.Backing.List(dir)
+		if !errors.Is(err, unix.ENOTDIR) {
+			failure = errors.Join(failure, ifPresent(err))
+		}
+		for _, e := range all {
+			names = append(names, e.Name)
+		}
+		return names
+	}
+	ours, seen := partial.Tag(m.config.Job), map[string]bool{}
+	for _, place := range m.config.Rules.FileDirs(dir, entries) {
+		for _, base := range entries(place) {
+			if tag, final, ok := partial.Parse(base); ok && tag == ours {
+				base = final
+			}
+			file := path.Join(place, base)
+			if name, ok := m.config.Rules.MatchFile(file); ok && !seen[file] && !m.isDescription(file) {
+				finals, seen[file] = append(finals, name), true
+			}
+		}
+	}
+	return finals, failure
+}
+
+func (m *Mount) isDescription(path string) bool {
+	file, ok := strings.CutSuffix(path, description.Suffix)
+	_, final := m.config.Rules.MatchFile(file)
+	return ok && final
+}
+
+// Settle waits for any publishing in the background that would change a final name or its description.
+func (m *Mount) Settle(path string) error {
+	if !m.config.Background {
+		return nil
+	}
+	if m.isDescription(path) {
+		path = strings.TrimSuffix(path, description.Suffix)
+	}
+	return m.tell(methodSettle, path)
+}
+
+// tell sends a bare request to the home of a final name. Any other name has no home.
+func (m *Mount) tell(method wire.Method, file string) error {
+	name, ok := m.config.Rules.MatchFile(file)
+	if !ok {
+		return nil
+	}
+	_, err := askHome[nothing](m, method, m.target(name))
+	return err
+}
+
+// Described reports whether an ordinary file has a description, and the offset from which that vouches for it.
+func (m *Mount) Described(path string) (from int64, ok bool) {
+	d, err := description.Read(m.config.Backing, path)
+	if d == nil {
+		return 0, errors.Is(err, description.ErrVersion)
+	}
+	// A description that is copied in before its file does not describe that file yet.
+	st, err := m.config.Backing.Stat(path)
+	_, final := m.config.Rules.MatchFile(path)
+	return d.Offset, err == nil && (st.Size == d.Size() || final && st.Size > 0)
+}
+
+// Removed drops the description of an ordinary file that is about to change, or was unlinked. Outside the
+// rules an unlinked file leaves it behind, where rm -r expects to find it.
+func (m *Mount) Removed(path string) error {
+	if _, final := m.config.Rules.MatchFile(path); !final {
+		if _, exists, err := m.real(path); !exists {
+			return err
+		}
+	}
+	if err := description.Remove(m.config.Backing, path); err != nil {
+		return m.explain(path, err)
+	}
+	return m.tell(methodForget, path)
+}
