@@ -57,6 +57,7 @@ type joinRequest struct {
 type joinReply struct {
 	Ticket  uint64
 	Hidden  string
+	Rivals  []int // other nodes that have writes to the block on their way
 	Covered spans // what was written before, unless that is too scattered to send
 	Size    int64
 	Mode    uint32

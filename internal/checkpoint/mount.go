@@ -134,19 +134,24 @@ func (m *Mount) look(r lookRequest, handIn bool) (lookReply, error) {
 	if err != nil || len(reply.Writers) == 0 {
 		return reply, err
 	}
-	nodes := slices.Compact(slices.Sorted(slices.Values(reply.Writers)))
-	ends := make([]int64, len(nodes))
-	err = inParallel(len(nodes), func(i int) (err error) {
-		ends[i], err = wire.Ask[collectRequest, int64](m.config.Wire, nodes[i], methodCollect, collectRequest{r.target, handIn})
-		return err
-	})
+	end, err := m.collect(reply.Writers, collectRequest{r.target, handIn})
 	if err != nil {
 		return reply, err
 	}
 	// Asking again also catches a writer that handed in between the first two calls.
 	reply, err = askHome[lookReply](m, methodLook, r)
-	reply.Size = max(reply.Size, slices.Max(ends))
+	reply.Size = max(reply.Size, end)
 	return reply, err
+}
+
+func (m *Mount) collect(nodes []int, r collectRequest) (end int64, err error) {
+	nodes = slices.Compact(slices.Sorted(slices.Values(nodes)))
+	ends := make([]int64, len(nodes))
+	err = inParallel(len(nodes), func(i int) (err error) {
+		ends[i], err = wire.Ask[collectRequest, int64](m.config.Wire, nodes[i], methodCollect, r)
+		return err
+	})
+	return slices.Max(ends), err
 }
 
 func (m *Mount) serveCollect(_ int, r collectRequest) (end int64, err error) {

@@ -19,6 +19,7 @@ func (c *checkpoint) join(from int, r joinRequest) (joinReply, error) {
 	s := b.writers[writerID{from, r.Writer.Handle}]
 	s.active, s.exact = true, -1
 	reply := joinReply{Ticket: b.ticket, Hidden: g.hidden, Size: b.size, Mode: g.mode}
+	reply.Rivals = slices.DeleteFunc(b.activeNodes(nil), func(node int) bool { return node == from })
 	if len(b.covered) <= maxSpans {
 		s.exact, reply.Covered = b.changes, slices.Clone(b.covered)
 	}

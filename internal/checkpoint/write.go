@@ -24,6 +24,7 @@ type part struct {
 
 	// These are set on joining, and last until the hand-in.
 	file           *shuffle.Handle
+	rivals         []int
 	size           int64
 	mode           uint32
 	known          spans // the bytes that have been written, by anyone
@@ -70,26 +71,44 @@ func (b *Block) WriteAt(p []byte, off int64) (int, error) {
 	if b.err != nil {
 		return 0, b.err
 	}
-	for rest := p; len(rest) > 0; {
-		part, err := b.partAt(off)
+	for done := 0; done < len(p); {
+		n, err := b.writeFirst(p[done:], off+int64(done))
 		if err != nil {
-			b.err = err
-			return 0, b.mount.explain(b.path, err)
-		}
-		n := min(int64(len(rest)), part.start+part.shape.Size()-off)
-		if n < int64(len(rest)) && (b.target.Rank != allRanks || part.rank == b.name.Array.Ranks()-1) {
-			err = fmt.Errorf("%s is too long: a write ends at byte %d, but the rule gives it %d bytes; check global, grid, element, halo, records and prefix: %w",
-				b.path, uint64(off)+uint64(len(rest)), part.start+part.shape.Size(), unix.EFBIG)
-		} else {
-			err = b.write(part, off-part.start, rest[:n])
-		}
-		if err != nil {
-			b.err = err
+			b.err = cmp.Or(b.err, err)
 			return 0, b.mount.explain(b.path, b.handIn(allRanks, paused))
 		}
-		off, rest = off+n, rest[n:]
+		done += n
 	}
 	return len(p), nil
+}
+
+// writeFirst writes as much of data as belongs to one block.
+func (b *Block) writeFirst(data []byte, off int64) (int, error) {
+	p, err := b.partAt(off)
+	if err == nil && len(p.rivals) > 0 {
+		// Their earlier writes must not arrive after this one. They may be asking the same of this handle.
+		rivals, t := p.rivals, target{b.target.Key, p.rank}
+		b.mu.Unlock()
+		_, err = b.mount.collect(rivals, collectRequest{t, true})
+		if b.mu.Lock(); err == nil {
+			p, err = b.partAt(off)
+		}
+	}
+	if err != nil {
+		return 0, err
+	}
+	if room := p.start + p.shape.Size() - off; room < int64(len(data)) {
+		if b.target.Rank != allRanks || p.rank == b.name.Array.Ranks()-1 {
+			return 0, fmt.Errorf("%s is too long: a write ends at byte %d, but the rule gives it %d bytes; check global, grid, element, halo, records and prefix: %w",
+				b.path, uint64(off)+uint64(len(data)), p.start+p.shape.Size(), unix.EFBIG)
+		}
+		data = data[:room]
+	}
+	// Only a handle that joined alone keeps writes on their way, so any later one knows to collect them.
+	if err = b.write(p, off-p.start, data); err == nil && (len(p.rivals) > 0 || len(p.written) >= maxSpans) {
+		err = b.handIn(p.rank, paused)
+	}
+	return len(data), err
 }
 
 func (b *Block) write(p *part, off int64, data []byte) error {
@@ -110,9 +129,6 @@ func (b *Block) write(p *part, off int64, data []byte) error {
 	if len(p.wrong) > mostWrong {
 		p.wrong = p.wrong[:mostWrong]
 		return fmt.Errorf("%w: %w", p.shape.BadMarker(p.wrong[0][0]), unix.EINVAL)
-	}
-	if len(p.written) >= maxSpans {
-		return b.handIn(p.rank, paused)
 	}
 	return nil
 }
@@ -197,7 +213,7 @@ func (b *Block) join(p *part) error {
 		}
 		b.hidden[reply.Hidden] = p.file
 	}
-	p.active, p.prefix = true, make([]byte, b.name.Array.Prefix)
+	p.active, p.rivals, p.prefix = true, reply.Rivals, make([]byte, b.name.Array.Prefix)
 	return nil
 }
 
