@@ -16,13 +16,17 @@ import (
 const (
 	firstRedial = time.Millisecond
 	lastRedial  = 250 * time.Millisecond
+	maxStalls   = 3
 )
 
 // A link is the calling side of one lane to one peer. It outlives its connections.
 type link struct {
-	peer  *peer
-	lane  Lane
-	dials uint64 // belongs to run
+	peer *peer
+	lane Lane
+
+	// These belong to run.
+	dials  uint64
+	stalls int // connections in a row that timed out without a reply
 
 	mu      sync.Mutex
 	changed sync.Cond
@@ -99,7 +103,9 @@ func (l *link) run() {
 		l.changed.Broadcast()
 		l.mu.Unlock()
 
+		start := e.ticks.Load()
 		err := l.receive(o)
+		l.noteLoss(e.ticks.Load() - start)
 		e.cfg.Log.Debug().Err(err).Int("peer", l.peer.node).Int("lane", int(l.lane)).Msg("connection closed")
 		stop()
 		o.drop()
@@ -118,6 +124,17 @@ func (l *link) run() {
 	l.changed.Broadcast()
 }
 
+// noteLoss ends what would be an endless round of resending on a network that passes small packets, and so
+// heartbeats, but not large ones. There each connection lasts until the kernel gives up on it: see tune.
+func (l *link) noteLoss(ticks int64) {
+	if l.stalls++; ticks < ticksPerTimeout/2-1 {
+		l.stalls = 0
+	}
+	if l.stalls >= maxStalls {
+		l.peer.bury(errors.New("it accepts connections but data does not get through; check that the MTU is the same on all nodes"), true)
+	}
+}
+
 func (l *link) receive(o *outbound) error {
 	p := l.peer
 	for m := new(message); ; m.free() {
@@ -131,6 +148,7 @@ func (l *link) receive(o *outbound) error {
 			continue
 		}
 		if err == nil {
+			l.stalls = -1
 			p.heard.Store(true)
 			p.e.countReceived(h)
 			err = l.deliver(o, h, m)

@@ -148,12 +148,33 @@ func (p *peer) check(neighbour bool) {
 			cause = fmt.Errorf("%w: %w", cause, *err)
 		}
 		p.bury(cause, true)
-	case p.silent >= pingTicks && known && !p.pinging.Swap(true):
-		p.e.tasks.run(func() {
-			_ = p.e.Ping(p.node) // a reply is noted where it arrives
-			p.pinging.Store(false)
-		})
+		p.e.rollCall()
+	case p.silent >= pingTicks && known:
+		p.ping()
 	}
+}
+
+// rollCall pings every peer after one has fallen silent. If a switch has failed, or it is this node that is
+// cut off, the rest then die together and not one timeout after another.
+func (e *Endpoint) rollCall() {
+	if e.cfg.Node == Supervisor || e.leaving.Load() {
+		return
+	}
+	for _, p := range e.peers {
+		if p.addr.Load() != nil && !p.dead.Load() {
+			p.ping()
+		}
+	}
+}
+
+func (p *peer) ping() {
+	if p.pinging.Swap(true) {
+		return
+	}
+	p.e.tasks.run(func() {
+		_ = p.e.Ping(p.node) // a reply is noted where it arrives
+		p.pinging.Store(false)
+	})
 }
 
 // bury declares the peer dead: its calls fail, its connections close and it is never admitted again.

@@ -129,6 +129,34 @@ func TestIdleJobNoticesADeath(t *testing.T) {
 	eventually(t, "node 0 hears of node 2", func() bool { return j[0].Dead(2) })
 }
 
+func TestCutOffNodeLosesAllPeersTogether(t *testing.T) {
+	t.Parallel()
+	const nodes = 16
+	cfg := config(0, nodes)
+	cfg.PeerTimeout = time.Second
+	e, nowhere := listen(t, cfg), newRelay(t, "")
+	for node := 1; node < nodes; node++ {
+		e.SetPeer(node, nowhere.Addr().String())
+	}
+	for node := 1; node < nodes; node++ {
+		eventually(t, "it is dead", func() bool { return e.Dead(node) })
+	}
+	if ticks := e.ticks.Load(); ticks >= 3*deadTicks {
+		t.Errorf("it took %d ticks", ticks)
+	}
+}
+
+func TestNetworkThatPassesOnlyHeartbeats(t *testing.T) {
+	t.Parallel()
+	j := startJob(t, 2, hasty)
+	network := j.through(t, 0, 1)
+	network.budget.Store(100_000)
+	network.linger.Store(int64(shortTimeout * 2 / 3))
+	if err := checkEcho(j[0], 1, 0, MaxPayload); !errors.Is(err, ErrDead) || !strings.Contains(err.Error(), "MTU") {
+		t.Errorf("got %v", err)
+	}
+}
+
 func (l *link) hangUp() {
 	l.mu.Lock()
 	defer l.mu.Unlock()

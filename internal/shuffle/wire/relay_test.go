@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 )
 
 // A relay is the network on the way to one node.
@@ -15,6 +16,7 @@ type relay struct {
 	tasks  sync.WaitGroup
 	silent atomic.Bool  // everything vanishes
 	budget atomic.Int64 // if positive, a connection is cut after about this many bytes one way
+	linger atomic.Int64 // the time for which it first hangs
 
 	mu      sync.Mutex
 	sockets []net.Conn
@@ -73,6 +75,7 @@ func (r *relay) copy(to, from net.Conn) {
 		}
 		r.mu.Unlock()
 		if budget := r.budget.Load(); budget > 0 && passed > budget {
+			time.Sleep(time.Duration(r.linger.Load()))
 			return
 		}
 		if passed += int64(n); !r.silent.Load() {
