@@ -1,0 +1,184 @@
+package fusefs
+
+import (
+	"errors"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/internal/backing"
+)
+
+// bufferHint is the st_blksize of a shuffled file, which stdio and Python take as their buffer's size.
+// Lustre's megabytes would be read back at every fseek, and a page costs a trip through FUSE for each.
+const bufferHint = 32 << 10
+
+func attrOf(st *unix.Stat_t, k kind) fuse.Attr {
+	a := fuse.Attr{
+		Ino: st.Ino, Size: uint64(st.Size), Blocks: uint64(st.Blocks), Blksize: uint32(st.Blksize),
+		Mode: st.Mode, Nlink: uint32(st.Nlink), Owner: fuse.Owner{Uid: st.Uid, Gid: st.Gid}, Rdev: uint32(st.Rdev),
+		Atime: uint64(st.Atim.Sec), Atimensec: uint32(st.Atim.Nsec),
+		Mtime: uint64(st.Mtim.Sec), Mtimensec: uint32(st.Mtim.Nsec),
+		Ctime: uint64(st.Ctim.Sec), Ctimensec: uint32(st.Ctim.Nsec),
+	}
+	if k == kindShuffled {
+		a.Blksize = bufferHint
+	}
+	if k != kindOther && a.Size > 0 {
+		a.Blocks = max(a.Blocks, 1) // tar takes a file without blocks for one hole, and never reads it
+	}
+	return a
+}
+
+func (fs *filesystem) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
+	var fresh bool
+	if out.Attr, fresh = fs.inodes.recall(in.NodeId, in.Pid); fresh {
+		return fuse.OK
+	}
+	n, path, h := fs.inodes.borrow(in.NodeId)
+	defer h.giveBack()
+	return fs.status(fs.describe(n, path, h, &out.Attr))
+}
+
+// describe brings an inode's latest attributes up to date.
+func (fs *filesystem) describe(n *inode, path string, h *handle, attr *fuse.Attr) (err error) {
+	var st unix.Stat_t
+	switch {
+	case n.kind == kindControl:
+		st = controlStat()
+	case h != nil:
+		st, err = h.content.Stat()
+	case n.format == unix.S_IFDIR:
+		st, err = fs.Backing.Stat(path)
+		if errors.Is(err, unix.ENOENT) || err == nil && st.Ino != attr.Ino && n.id != fuse.FUSE_ROOT_ID {
+			attr.Nlink = 0 // removed, and still open or someone's working directory
+			return nil
+		}
+	default:
+		st, _, err = fs.stat(path)
+	}
+	if err == nil && st.Mode&unix.S_IFMT != n.format {
+		err = unix.ESTALE // the kernel looks the name up again
+	}
+	if err == nil {
+		*attr = attrOf(&st, n.kind)
+	}
+	return err
+}
+
+// withObject calls do with the backing object of an inode. Blocks have none, and give the answer virtual.
+func (fs *filesystem) withObject(id uint64, virtual error, do func(backing.Inode) error) error {
+	n, path, h := fs.inodes.borrow(id)
+	defer h.giveBack()
+	switch {
+	case n.kind == kindBlock || n.kind == kindControl:
+		return virtual
+	case h != nil:
+		return do(h.content.Inode())
+	}
+	return fs.Backing.WithInode(path, do)
+}
+
+func (fs *filesystem) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrOut) fuse.Status {
+	out.Attr, _ = fs.inodes.recall(in.NodeId, in.Pid)
+	n, path, h := fs.inodes.borrow(in.NodeId)
+	defer h.giveBack()
+	var err error
+	valid := in.Valid
+	if size, ok := in.GetSize(); ok {
+		valid &^= fuse.FATTR_ATIME | fuse.FATTR_MTIME // truncating sets them
+		if fh, ok := in.GetFh(); ok {
+			err = fs.resize(fs.handles.get(fh), path, int64(size))
+		} else if err = fs.stillNamed(h, path); err == nil {
+			err = fs.truncatePath(n.kind, path, int64(size))
+		}
+	}
+	// A later flush would move the time again.
+	if err == nil && valid&fuse.FATTR_MTIME != 0 && n.kind == kindShuffled {
+		if h != nil {
+			err = h.content.(shuffled).Drain()
+		} else {
+			err = fs.Node.Drain(path)
+		}
+	}
+	if err == nil && valid&(fuse.FATTR_MODE|fuse.FATTR_UID|fuse.FATTR_GID|fuse.FATTR_ATIME|fuse.FATTR_MTIME) != 0 {
+		err = fs.withObject(in.NodeId, nil, func(object backing.Inode) error { return setAttrs(object, in, valid) })
+	}
+	if err == nil {
+		err = fs.describe(n, path, h, &out.Attr)
+	}
+	return fs.status(err)
+}
+
+func setAttrs(object backing.Inode, in *fuse.SetAttrIn, valid uint32) (err error) {
+	if valid&(fuse.FATTR_UID|fuse.FATTR_GID) != 0 {
+		uid, _ := in.GetUID() // all ones if absent, which chown takes as "leave alone"
+		gid, _ := in.GetGID()
+		err = object.Chown(int(int32(uid)), int(int32(gid)))
+	}
+	if mode, ok := in.GetMode(); ok && err == nil {
+		err = object.Chmod(mode)
+	}
+	if valid&(fuse.FATTR_ATIME|fuse.FATTR_MTIME) != 0 && err == nil {
+		err = object.SetTimes(
+			timespec(valid&fuse.FATTR_ATIME != 0, valid&fuse.FATTR_ATIME_NOW != 0, in.Atime, in.Atimensec),
+			timespec(valid&fuse.FATTR_MTIME != 0, valid&fuse.FATTR_MTIME_NOW != 0, in.Mtime, in.Mtimensec))
+	}
+	return err
+}
+
+func timespec(set, now bool, sec uint64, nsec uint32) unix.Timespec {
+	switch {
+	case !set:
+		return unix.Timespec{Nsec: unix.UTIME_OMIT}
+	case now:
+		return unix.Timespec{Nsec: unix.UTIME_NOW}
+	}
+	return unix.Timespec{Sec: int64(sec), Nsec: int64(nsec)}
+}
+
+func (fs *filesystem) Access(_ <-chan struct{}, in *fuse.AccessIn) fuse.Status {
+	var virtual error
+	if in.Mask&unix.X_OK != 0 {
+		virtual = unix.EACCES
+	}
+	return fs.status(fs.withObject(in.NodeId, virtual, func(object backing.Inode) error { return object.Access(in.Mask) }))
+}
+
+func (fs *filesystem) GetXAttr(_ <-chan struct{}, in *fuse.InHeader, name string, into []byte) (uint32, fuse.Status) {
+	if name == "security.capability" { // older kernels ask before each write, and the mount is nosuid
+		return 0, fuse.ENOATTR
+	}
+	var n int
+	err := fs.withObject(in.NodeId, unix.ENODATA, func(object backing.Inode) (err error) {
+		n, err = object.GetXattr(name, into)
+		return err
+	})
+	return uint32(max(n, 0)), fs.status(err)
+}
+
+func (fs *filesystem) ListXAttr(_ <-chan struct{}, in *fuse.InHeader, into []byte) (uint32, fuse.Status) {
+	var n int
+	err := fs.withObject(in.NodeId, nil, func(object backing.Inode) (err error) {
+		n, err = object.ListXattr(into)
+		return err
+	})
+	return uint32(max(n, 0)), fs.status(err)
+}
+
+func (fs *filesystem) SetXAttr(_ <-chan struct{}, in *fuse.SetXAttrIn, name string, value []byte) fuse.Status {
+	return fs.status(fs.withObject(in.NodeId, unix.ENOTSUP, func(object backing.Inode) error {
+		return object.SetXattr(name, value, int(in.Flags))
+	}))
+}
+
+func (fs *filesystem) RemoveXAttr(_ <-chan struct{}, in *fuse.InHeader, name string) fuse.Status {
+	return fs.status(fs.withObject(in.NodeId, unix.ENODATA, func(object backing.Inode) error { return object.RemoveXattr(name) }))
+}
+
+func (fs *filesystem) StatFs(_ <-chan struct{}, _ *fuse.InHeader, out *fuse.StatfsOut) fuse.Status {
+	st, err := fs.Backing.Statfs()
+	*out = fuse.StatfsOut{Blocks: st.Blocks, Bfree: st.Bfree, Bavail: st.Bavail, Files: st.Files, Ffree: st.Ffree,
+		Bsize: uint32(st.Bsize), Frsize: uint32(st.Frsize), NameLen: uint32(st.Namelen)}
+	return fs.status(err)
+}

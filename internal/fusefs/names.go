@@ -1,0 +1,241 @@
+package fusefs
+
+import (
+	"errors"
+	"strings"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/internal/backing"
+)
+
+// hiddenPrefix starts the names of a job's state, of unpublished checkpoints and of the control file.
+const hiddenPrefix = ".lexfs-"
+
+func join(dir, name string) string {
+	if dir == "." {
+		return name
+	}
+	return dir + "/" + name
+}
+
+// child returns the path of a name in a directory, or the given refusal if the mount hides it.
+func (fs *filesystem) child(dir uint64, name string, refusal error) (string, error) {
+	_, parent := fs.inodes.get(dir)
+	path := join(parent, name)
+	if fs.hidden(path, name) {
+		return "", refusal
+	}
+	return path, nil
+}
+
+func (fs *filesystem) hidden(path, name string) bool {
+	return strings.HasPrefix(name, hiddenPrefix) || path == fs.self
+}
+
+// kindOf says what would serve a regular file of this name.
+func (fs *filesystem) kindOf(path string) kind {
+	switch {
+	case fs.Blocks.IsBlock(path):
+		return kindBlock
+	case fs.Rules.Passthrough(path):
+		return kindPassthrough
+	}
+	return kindShuffled
+}
+
+// stat is lstat(2) as the job sees it.
+func (fs *filesystem) stat(path string) (st unix.Stat_t, k kind, err error) {
+	if k = fs.kindOf(path); k == kindBlock {
+		st, err = fs.Blocks.Stat(path)
+	} else if err = fs.Blocks.Settle(path); err == nil && k == kindPassthrough {
+		st, err = fs.Backing.Stat(path)
+	} else if err == nil {
+		st, err = fs.Node.Stat(path)
+	}
+	if st.Mode&unix.S_IFMT != unix.S_IFREG {
+		k = kindOther
+	}
+	// Files are told apart by inode number, which another filesystem would repeat.
+	if err == nil && st.Mode&unix.S_IFMT == unix.S_IFDIR && st.Dev != fs.device {
+		fs.crossing.Do(func() {
+			fs.Log.Warn().Str("path", path).Msg("another filesystem is mounted inside the backing directory; it cannot be reached through lexfs")
+		})
+		err = unix.EXDEV
+	}
+	return st, k, err
+}
+
+func (fs *filesystem) entry(path string, k kind, st *unix.Stat_t, thread uint32, out *fuse.EntryOut) *inode {
+	out.Attr = attrOf(st, k)
+	n := fs.inodes.enter(path, k, &out.Attr, thread)
+	out.NodeId, out.Generation = n.id, n.id
+	return n
+}
+
+func (fs *filesystem) lookup(path string, thread uint32, out *fuse.EntryOut) error {
+	st, k, err := fs.stat(path)
+	if err == nil {
+		fs.entry(path, k, &st, thread, out)
+	}
+	return err
+}
+
+func (fs *filesystem) Lookup(_ <-chan struct{}, in *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
+	if name == controlName && in.NodeId == fuse.FUSE_ROOT_ID {
+		st := controlStat()
+		out.NodeId, out.Attr = controlID, attrOf(&st, kindControl)
+		return fuse.OK
+	}
+	path, err := fs.child(in.NodeId, name, unix.ENOENT)
+	if err == nil {
+		err = fs.openAhead(in.Pid, path)
+	}
+	if err == nil {
+		err = fs.lookup(path, in.Pid, out)
+	}
+	return fs.status(err)
+}
+
+func (fs *filesystem) Forget(id, lookups uint64) { fs.inodes.forget(id, lookups) }
+
+// creationMode returns the mode to pass to the backing, and the bits that the daemon's umask will take
+// from it although the caller's would not. Where the two agree the backing decides, so default ACLs apply.
+func (fs *filesystem) creationMode(mode, umask uint32) (_, lost uint32) {
+	if umask != fs.umask {
+		mode &^= umask
+		lost = mode & fs.umask
+	}
+	return mode, lost
+}
+
+func restoreMode(object backing.Inode, lost uint32) error {
+	st, err := object.Stat()
+	if err != nil {
+		return err
+	}
+	return object.Chmod(st.Mode&0o7777 | lost)
+}
+
+// add makes a name with create, and looks it up.
+func (fs *filesystem) add(in *fuse.InHeader, name string, lost uint32, out *fuse.EntryOut, create func(path string) error) fuse.Status {
+	path, err := fs.child(in.NodeId, name, unix.EPERM)
+	if err == nil {
+		err = create(path)
+	}
+	if err == nil && lost != 0 {
+		err = fs.Backing.WithInode(path, func(object backing.Inode) error { return restoreMode(object, lost) })
+	}
+	if err == nil {
+		err = fs.lookup(path, in.Pid, out)
+	}
+	return fs.status(err)
+}
+
+// unlessBlock refuses to put anything but a block under a block's name.
+func (fs *filesystem) unlessBlock(create func(path string) error) func(string) error {
+	return func(path string) error {
+		if fs.Blocks.IsBlock(path) {
+			return unix.EPERM
+		}
+		return create(path)
+	}
+}
+
+func (fs *filesystem) Mkdir(_ <-chan struct{}, in *fuse.MkdirIn, name string, out *fuse.EntryOut) fuse.Status {
+	mode, lost := fs.creationMode(in.Mode, in.Umask)
+	return fs.add(&in.InHeader, name, lost, out, func(path string) error { return fs.Backing.Mkdir(path, mode) })
+}
+
+func (fs *filesystem) Mknod(_ <-chan struct{}, in *fuse.MknodIn, name string, out *fuse.EntryOut) fuse.Status {
+	mode, lost := fs.creationMode(in.Mode, in.Umask)
+	return fs.add(&in.InHeader, name, lost, out, fs.unlessBlock(func(path string) error {
+		return fs.Backing.Mknod(path, mode, int(in.Rdev))
+	}))
+}
+
+func (fs *filesystem) Symlink(_ <-chan struct{}, in *fuse.InHeader, target, name string, out *fuse.EntryOut) fuse.Status {
+	return fs.add(in, name, 0, out, fs.unlessBlock(func(path string) error { return fs.Backing.Symlink(target, path) }))
+}
+
+func (fs *filesystem) Link(_ <-chan struct{}, in *fuse.LinkIn, name string, out *fuse.EntryOut) fuse.Status {
+	n, from, h := fs.inodes.borrow(in.Oldnodeid)
+	defer h.giveBack()
+	if n.kind == kindBlock || n.kind == kindControl {
+		return fuse.EPERM
+	}
+	if err := fs.stillNamed(h, from); err != nil {
+		return fs.status(err)
+	}
+	return fs.add(&in.InHeader, name, 0, out, fs.unlessBlock(func(to string) error { return fs.Node.Link(from, to) }))
+}
+
+// stillNamed fails if path no longer leads to the file that h, if any, has open. A call that came by way
+// of /proc/self/fd had no lookup, and must not act on whatever has taken the name.
+func (fs *filesystem) stillNamed(h *handle, path string) error {
+	if h == nil || h.key.Ino == 0 {
+		return nil
+	}
+	st, err := fs.Backing.Stat(path)
+	if errors.Is(err, unix.ENOENT) || err == nil && st.Ino != h.key.Ino {
+		return unix.ESTALE
+	}
+	return err
+}
+
+func (fs *filesystem) Readlink(_ <-chan struct{}, in *fuse.InHeader) ([]byte, fuse.Status) {
+	_, path := fs.inodes.get(in.NodeId)
+	target, err := fs.Backing.Readlink(path)
+	if errors.Is(err, unix.EINVAL) { // replaced since the lookup
+		err = unix.ESTALE
+	}
+	return []byte(target), fs.status(err)
+}
+
+func (fs *filesystem) Unlink(_ <-chan struct{}, in *fuse.InHeader, name string) fuse.Status {
+	return fs.remove(in, name, func(path string) error {
+		if fs.Blocks.IsBlock(path) {
+			return fs.Blocks.Unlink(path)
+		}
+		if err := fs.Blocks.Settle(path); err != nil {
+			return err
+		}
+		if err := fs.Node.Unlink(path); err != nil {
+			return err
+		}
+		return fs.Blocks.Removed(path)
+	})
+}
+
+func (fs *filesystem) Rmdir(_ <-chan struct{}, in *fuse.InHeader, name string) fuse.Status {
+	return fs.remove(in, name, fs.Backing.Rmdir)
+}
+
+func (fs *filesystem) remove(in *fuse.InHeader, name string, do func(path string) error) fuse.Status {
+	path, err := fs.child(in.NodeId, name, unix.EPERM)
+	if err == nil {
+		err = do(path)
+	}
+	if err == nil {
+		fs.inodes.unlink(path)
+	}
+	return fs.status(err)
+}
+
+func (fs *filesystem) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldName, newName string) fuse.Status {
+	from, fromErr := fs.child(in.NodeId, oldName, unix.EPERM)
+	to, toErr := fs.child(in.Newdir, newName, unix.EPERM)
+	if err := errors.Join(fromErr, toErr); err != nil {
+		return fs.status(err)
+	}
+	if strings.HasPrefix(fs.self, from+"/") || strings.HasPrefix(fs.self, to+"/") {
+		return fuse.EBUSY
+	}
+	tree := fs.inodes.isDir(from) || fs.inodes.isDir(to)
+	err := fs.Blocks.Rename(from, to, uint(in.Flags))
+	if err == nil {
+		fs.inodes.move(from, to, uint(in.Flags), tree)
+	}
+	return fs.status(err)
+}
