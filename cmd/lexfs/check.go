@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/check"
+	"github.com/lexfs/lexfs/internal/mountctl"
 )
 
 func init() { commands = append(commands, newCheck) }
@@ -45,7 +46,7 @@ With --latest, print only the path of the newest good file that matches, or exit
 		},
 		RunE: func(cmd *cobra.Command, args []string) error {
 			progress := newProgressLine(cmd, "checked")
-			o.Progress, o.Log = progress.update, logger(cmd)
+			o.Progress, o.Log, o.Ask = progress.update, logger(cmd), mountctl.Check
 			result := struct {
 				OK     bool         `json:"ok"`
 				Latest string       `json:"latest,omitempty"`

@@ -20,6 +20,9 @@ import (
 // its state elsewhere.
 const orphanAge = 24 * time.Hour
 
+// convertTag marks the files of `lexfs convert`, which keeps no state and never pauses.
+var convertTag = partial.Tag("convert")
+
 // Sweep is what Clean did, or would do.
 type Sweep struct {
 	Removed []string `json:"removed"`
@@ -162,12 +165,17 @@ func (s *sweeper) sweepPartial(name string) {
 		return // published meanwhile
 	}
 	tag, _, _ := partial.Parse(path.Base(name))
-	switch live, known := s.live[tag]; {
+	age := time.Since(time.Unix(st.Ctim.Unix()))
+	live, known := s.live[tag]
+	if tag == convertTag {
+		live, known = live || age < lease, true
+	}
+	switch {
 	case int(st.Uid) != os.Geteuid():
 		s.keep(s.full(name), "it belongs to user %d", st.Uid)
 	case live:
-		s.keep(s.full(name), "its job is running")
-	case !known && time.Since(time.Unix(st.Ctim.Unix())) < orphanAge:
+		s.keep(s.full(name), "its job is running, or was a moment ago")
+	case !known && age < orphanAge:
 		s.keep(s.full(name), "it is less than a day old and its job's state is not here; give --state if the job did")
 	default:
 		if !s.dryRun {

@@ -1,0 +1,120 @@
+package mountctl
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"net"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/lexfs/lexfs/internal/backing"
+	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/state"
+)
+
+// A backoff paces the looks at the state directory: quick for a job that starts at once, and gentle on
+// the metadata server when thousands of daemons wait.
+type backoff struct{ start time.Time }
+
+func (b backoff) next() <-chan time.Time {
+	pause := min(2*time.Millisecond+time.Since(b.start)/8, time.Second)
+	return time.After(pause/2 + rand.N(pause))
+}
+
+// offer is an attempt that is open to daemons.
+type offer struct {
+	*state.Attempt
+	state.Invitation
+}
+
+// newestOffer passes over attempts whose node 0 is known to be dead. It returns nil if there is no other.
+func newestOffer(top *backing.Dir, job, run string) (found *offer, err error) {
+	attempts, err := state.Attempts(top, job)
+	for _, a := range attempts {
+		if found == nil {
+			inv, ok := a.Invitation()
+			if running, known := inv.Leader.Running(); ok && inv.Run == run && (running || !known) {
+				found = &offer{a, inv}
+				continue
+			}
+		}
+		_ = a.Close() // it was only read
+	}
+	if err != nil && found == nil {
+		return nil, stateError(err)
+	}
+	return found, nil
+}
+
+// awaitOffer waits for node 0.
+func awaitOffer(ctx context.Context, top *backing.Dir, job, run string) (*offer, error) {
+	for pace := (backoff{time.Now()}); ; {
+		if o, err := newestOffer(top, job, run); o != nil || err != nil {
+			return o, err
+		}
+		select {
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		case <-pace.next():
+		}
+	}
+}
+
+func stateError(err error) error {
+	if errors.Is(err, state.ErrUntrusted) {
+		return exit.Errorf(exit.Unable, "the job's state cannot be trusted: %w; remove it, or choose another --job or --state", err)
+	}
+	return exit.Errorf(exit.Unable, "cannot keep the job's state: %w; give --state DIR, a directory that all nodes can write to", err)
+}
+
+// leaderLives asks the kernel where node 0 is on this machine, and otherwise tries its port.
+func leaderLives(inv state.Invitation) bool {
+	if running, known := inv.Leader.Running(); known || inv.Addr == "" {
+		return running
+	}
+	conn, err := net.DialTimeout("tcp", inv.Addr, time.Second)
+	if err == nil {
+		_ = conn.Close() // nothing was sent
+	}
+	return err == nil
+}
+
+// disagreement names the terms on which a daemon differs from node 0.
+func disagreement(c *Config, theirs map[string]string) error {
+	var differences []string
+	ours := c.terms()
+	for _, name := range slices.Sorted(maps.Keys(ours)) {
+		if ours[name] != theirs[name] {
+			differences = append(differences, fmt.Sprintf("%s is %s here and %s there", name, ours[name], theirs[name]))
+		}
+	}
+	if differences == nil {
+		return nil
+	}
+	return exit.Errorf(exit.Usage, "node %d differs from node 0 of job %s: %s; start all daemons alike",
+		c.Node, c.Job, strings.Join(differences, ", "))
+}
+
+// nodeList writes ascending numbers as "node 3" or "nodes 1-4, 7".
+func nodeList(nodes []int) string {
+	var spans []string
+	for i := 0; i < len(nodes); i++ {
+		first := i
+		for i+1 < len(nodes) && nodes[i+1] == nodes[i]+1 {
+			i++
+		}
+		if span := fmt.Sprint(nodes[first]); first == i {
+			spans = append(spans, span)
+		} else {
+			spans = append(spans, fmt.Sprintf("%s-%d", span, nodes[i]))
+		}
+	}
+	if len(nodes) == 1 {
+		return "node " + spans[0]
+	}
+	return "nodes " + strings.Join(spans, ", ")
+}

@@ -1,0 +1,94 @@
+package mountctl
+
+import (
+	"slices"
+	"time"
+
+	"github.com/lexfs/lexfs/internal/state"
+)
+
+// replyGrace lets `lexfs unmount` read its answer before the daemon exits.
+const replyGrace = 5 * time.Second
+
+// leave takes this node out of the job. It returns when all have left, with the same verdict on each.
+func (d *Daemon) leave() verdict {
+	c := &d.cfg
+	d.notifier.Stopping()
+	d.chatter().Str("because", d.told.wait()).Msg("leaving")
+	own := d.depart()
+
+	// Under a supervisor the job ends with the command, whatever that has unmounted.
+	if c.Run != "" && d.ready.wait() == nil {
+		d.departed.fire(passage{Verdict: own})
+		d.dismissed.wait()
+	}
+	p, _ := d.chair.attend(arrival{Round: roundStopped, Peek: true}) // the next call fails likewise
+	d.departed.fire(passage{p.Complete, own})
+	_, err := d.chair.attend(arrival{Round: roundStopped})
+	own.addError(c.Node, err)
+
+	d.blocks.Finish()
+	err = d.node.Finish()
+	final := d.trouble()
+	final.merge(own)
+	final.addError(c.Node, err)
+	p, err = d.chair.attend(arrival{Round: roundStored, Verdict: final})
+	p.Verdict.merge(final)
+	p.Verdict.addError(c.Node, err)
+	d.judged.fire(p.Verdict)
+
+	d.wire.Leaving()
+	d.closeJournal()
+	if _, err := d.chair.attend(arrival{Round: roundGone}); err != nil {
+		d.attempt.Remove()
+	}
+	d.gone.fire(none{})
+	if server := d.server.Load(); server != nil {
+		server.AwaitControl(replyGrace)
+	}
+	return p.Verdict
+}
+
+// depart removes the mount and stores what this node has written.
+func (d *Daemon) depart() verdict {
+	c := &d.cfg
+	if server := d.server.Load(); server != nil {
+		if err := server.Detach(); err != nil {
+			c.Log.Warn().Err(err).Str("mountpoint", c.Mountpoint).Msg("cannot remove the mount; try `fusermount3 -uz` on it")
+		}
+	}
+	errs := []error{d.blocks.Wait(), d.node.Stop(), d.node.SyncOwn()}
+	if open := d.node.Writers(); len(open) > 0 {
+		c.Log.Warn().Strs("files", open[:min(len(open), 10)]).Int("count", len(open)).
+			Msg("files are still open for writing; `lexfs check` calls those that were changed interrupted")
+	}
+	v := d.trouble()
+	for _, err := range errs {
+		v.addError(c.Node, err)
+	}
+	return v
+}
+
+// conclude is the chair's work at the end of a round.
+func (d *Daemon) conclude(r round, v *verdict) {
+	switch r {
+	case roundStopped:
+		d.attempt.Withdraw()
+	case roundStored:
+		if len(v.Dead) > 0 {
+			v.addRecords(d.attempt.Records())
+		}
+	case roundGone:
+		d.attempt.Remove()
+	}
+}
+
+func deadOnly(records []state.Record, dead []int) []state.Record {
+	return slices.DeleteFunc(records, func(r state.Record) bool { return !slices.Contains(dead, r.Node) })
+}
+
+func (d *Daemon) closeJournal() {
+	if err := d.journal.Close(); err != nil {
+		d.cfg.Log.Warn().Err(err).Str("state", d.attempt.Path()).Msg("cannot clear up the job's state; `lexfs clean` will")
+	}
+}
