@@ -47,6 +47,15 @@ With --latest, print only the path of the newest good file that matches, or exit
 		RunE: func(cmd *cobra.Command, args []string) error {
 			progress := newProgressLine(cmd, "checked")
 			o.Progress, o.Log, o.Ask = progress.update, logger(cmd), mountctl.Check
+			places := args
+			if len(places) == 0 {
+				places = []string{latest}
+			}
+			for _, path := range places {
+				if err := mountctl.Reveal(path, o.Log); err != nil {
+					return err
+				}
+			}
 			result := struct {
 				OK     bool         `json:"ok"`
 				Latest string       `json:"latest,omitempty"`

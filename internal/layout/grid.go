@@ -56,11 +56,12 @@ func countSites(global []int64) (int64, error) {
 	if len(global) == 0 || len(global) > MaxDepth {
 		return 0, fmt.Errorf("global has %d dimensions; give 1 to %d", len(global), MaxDepth)
 	}
-	sites, ok := int64(1), true
+	sites := int64(1)
 	for d, n := range global {
 		if n < 1 {
 			return 0, fmt.Errorf("global has %d sites in dimension %d; it needs at least 1", n, d+1)
 		}
+		var ok bool
 		if sites, ok = mulAdd(sites, n, 0); !ok {
 			return 0, errors.New("global is too large: the number of sites overflows")
 		}

@@ -78,6 +78,9 @@ func Paths(paths []string, o Options) ([]File, error) {
 		}
 		return nil, exit.Errorf(exit.Usage, "%s does not exist", missing[0])
 	}
+	if len(found) == 0 {
+		o.Log.Warn().Strs("paths", paths).Msg("there are no files to check")
+	}
 	meter := meter{report: o.Progress}
 	for _, f := range found {
 		meter.total += f.payload()

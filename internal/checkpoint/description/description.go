@@ -89,6 +89,7 @@ func (d *Description) Encode() ([]byte, error) {
 
 // Parse reads the text of FILE.json. Its errors match ErrForeign, ErrVersion or ErrDamaged.
 func Parse(text []byte) (*Description, error) {
+	text = bytes.TrimPrefix(text, []byte("\uFEFF"))
 	if len(text) > MaxSize || foreign(text) {
 		return nil, ErrForeign
 	}

@@ -46,7 +46,7 @@ func TestParseSaysWhatIsWrong(t *testing.T) {
 		name, text string
 		want       error
 	}{
-		{"Windows line ends", strings.ReplaceAll(text, "\n", "\r\n"), nil},
+		{"saved on Windows", "\uFEFF" + strings.ReplaceAll(text, "\n", "\r\n"), nil},
 		{"another program's object", `{"format": 3}`, ErrForeign},
 		{"another program's lines", "{\"step\": 1}\n{\"step\": 2}\n", ErrForeign},
 		{"a mention of ours", `{"note": "lexfs-array"}`, ErrForeign},
