@@ -24,9 +24,6 @@ func attrOf(st *unix.Stat_t, k kind) fuse.Attr {
 	if k == kindShuffled {
 		a.Blksize = bufferHint
 	}
-	if k != kindOther && a.Size > 0 {
-		a.Blocks = max(a.Blocks, 1) // tar takes a file without blocks for one hole, and never reads it
-	}
 	return a
 }
 
