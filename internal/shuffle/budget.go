@@ -29,7 +29,7 @@ func divide(memory int64) shares {
 	s.chunks = int(min(max(memory/32/int64(s.chunk), 2), 128))
 	history := min(memory/32, 32<<20)
 	s.strides = history / strideCost
-	s.extents = memory - 2*s.receive - int64((2*s.chunks+scratchChunks)*s.chunk) - history
+	s.extents = max(memory-2*s.receive-int64((2*s.chunks+scratchChunks)*s.chunk)-history, memory/2)
 	return s
 }
 

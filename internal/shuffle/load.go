@@ -105,7 +105,7 @@ func (e *extent) afterRead(n, length int, flags byte) {
 	case consumed:
 		// Blocks do not overlap, so nobody will ask again; and a warm buffer is cheaper than a new one.
 		e.free()
-		node.memory.progressed()
+		node.memory.progressed(e)
 	default:
 		e.spent.Store(false)
 		e.fill.Store(int64(e.served))

@@ -17,12 +17,6 @@ const (
 )
 
 const (
-	// A caller waits this long for some extent to fill, before a partial one is flushed for it.
-	// Each wait in vain halves the time, so ranks that run one after another soon stop paying it, and
-	// each wait that pays adds patienceStep.
-	maxPatience  = time.Second
-	patienceStep = 8 * time.Millisecond
-
 	sweepEvery = time.Second
 	cleanAge   = 3 * time.Second
 	dirtyAge   = 30 * time.Second // as in the kernel's page cache
@@ -44,7 +38,7 @@ type memory struct {
 	workers  int
 	waiters  int
 	changed  chan struct{}
-	patience time.Duration
+	patience patience
 	progress time.Time // when a buffer was last given up
 	taken    time.Time
 	sweeping bool
@@ -52,7 +46,7 @@ type memory struct {
 
 func newMemory(n *Node, limit int64) *memory {
 	return &memory{
-		node: n, limit: limit, line: make(chan struct{}, 1), changed: make(chan struct{}, 1), patience: maxPatience,
+		node: n, limit: limit, line: make(chan struct{}, 1), changed: make(chan struct{}, 1), patience: newPatience(limit),
 		spares: map[int][]*buffer.Buffer{}, holders: map[*extent]bool{},
 	}
 }
@@ -141,14 +135,14 @@ func (m *memory) makeRoom(began time.Time) time.Duration {
 		m.evict(oldest)
 		return maxPatience
 	}
-	hopeless := m.patience < time.Millisecond
-	if fullest == nil || m.evicting >= m.waiters || m.evicting > 0 && !hopeless {
+	patience := m.patience.get()
+	if fullest == nil || m.evicting >= m.waiters || m.evicting > 0 && patience > 0 {
 		return maxPatience
 	}
-	if left := m.patience - min(time.Since(began), time.Since(m.progress)); left > 0 && !hopeless {
+	if left := patience - min(time.Since(began), time.Since(m.progress)); left > 0 {
 		return left
 	}
-	m.patience /= 2
+	m.patience.wasted()
 	m.evict(fullest)
 	return 0
 }
@@ -167,9 +161,6 @@ func (m *memory) release(e *extent, b *buffer.Buffer) {
 	m.spares[len(b.Data)] = append(m.spares[len(b.Data)], b)
 	m.held -= buffer.Cost(len(b.Data))
 	m.progress = time.Now()
-	if m.held == 0 && m.waiters == 0 {
-		m.patience = maxPatience
-	}
 	m.mu.Unlock()
 	m.wake()
 }
@@ -186,17 +177,17 @@ func (m *memory) completed(e *extent, late bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.waiters > 0 || late {
-		m.patience = min(m.patience+patienceStep, maxPatience)
+		m.patience.paid(e.file.extent)
 	}
 	m.evict(e)
 }
 
 // progressed notes that an extent was read to its end.
-func (m *memory) progressed() {
+func (m *memory) progressed(e *extent) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.waiters > 0 {
-		m.patience = min(m.patience+patienceStep, maxPatience)
+		m.patience.paid(e.file.extent)
 	}
 }
 
