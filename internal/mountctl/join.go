@@ -235,6 +235,7 @@ func (d *Daemon) answer(ctx context.Context, listen string) error {
 // try greets an invitation's node 0. It gives up without an error when that invitation is replaced.
 func (d *Daemon) try(ctx context.Context, o *offer, listen string) (accepted bool, err error) {
 	c := &d.cfg
+	c.Log.Debug().Str("attempt", o.Name).Str("leader", o.Addr).Msg("found an invitation")
 	var damage state.Damage
 	greeted := make(chan error, 1)
 	refusal := disagreement(c, o.Terms)
