@@ -138,7 +138,7 @@ func (b *Block) refuse() error {
 
 // lose fails the job for data that no generation took, since applications ignore such errors.
 func (b *Block) lose(err error) error {
-	b.mount.config.Node.Report(b.name.File, fmt.Errorf("%s cannot be written: %w", b.path, err))
+	b.mount.config.Node.Report(b.name.File, fmt.Errorf("%s cannot be written: %s", b.path, err.Error()))
 	return err
 }
 

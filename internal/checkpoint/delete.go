@@ -100,7 +100,7 @@ func (c *checkpoint) removeIfUnwanted() error {
 // forget drops what is known of a published file that has gone or been replaced.
 func (c *checkpoint) forget() {
 	clear(c.unlinked)
-	c.agreements[c.key.Array].drop()
+	c.replaced()
 	c.home.mu.Lock()
 	defer c.home.mu.Unlock()
 	delete(c.reads, c.key)

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -38,6 +39,8 @@ type checkpoint struct {
 	users int // guarded by home.mu
 
 	mu          sync.Mutex
+	asked       time.Time // when the holder of mu began to wait for it
+	seen        sighting
 	generations []*generation // unpublished, oldest first
 	// unlinked hides names from the published file. The value is whether that file's block was the one
 	// meant, as opposed to a newer one.
@@ -91,7 +94,9 @@ func (h *home) lock(k key) *checkpoint {
 	}
 	c.users++
 	h.mu.Unlock()
+	asked := time.Now()
 	c.mu.Lock()
+	c.asked = asked
 	return c
 }
 

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -14,9 +15,22 @@ import (
 
 // This file is what the home says a block's name stands for, and what deleting it means.
 
+// A sighting is one look at the final name. It serves every request that was waiting when it began, so that
+// a job's ranks do not queue for a stat each.
+type sighting struct {
+	began  time.Time
+	st     unix.Stat_t
+	err    error
+	prefix func(rank int64) []byte // once the file is known to agree with the rule
+}
+
 // published returns the file that has the final name. A header with no payload after it is not yet one.
 func (c *checkpoint) published() (unix.Stat_t, bool, error) {
-	st, err := c.Node.Stat(c.key.File)
+	if !c.seen.began.After(c.asked) {
+		c.seen = sighting{began: time.Now()}
+		c.seen.st, c.seen.err = c.Node.Stat(c.key.File)
+	}
+	st, err := c.seen.st, c.seen.err
 	header := c.array.Offset > 0 && st.Size <= c.array.Offset
 	return st, err == nil && st.Mode&unix.S_IFMT != unix.S_IFDIR && !header, ifPresent(err)
 }
@@ -65,11 +79,12 @@ func (c *checkpoint) look(_ int, r lookRequest) (reply lookReply, err error) {
 	}
 	reply.Published, reply.Ino = true, st.Ino
 	if r.Read {
-		prefix, err := c.agreements[c.key.Array].check(c, st)
-		if err != nil {
-			return reply, fmt.Errorf("cannot read blocks from %s: %w: %w", c.key.File, err, unix.EINVAL)
+		if c.seen.prefix == nil {
+			if c.seen.prefix, err = c.agreements[c.key.Array].check(c, st); err != nil {
+				return reply, fmt.Errorf("cannot read blocks from %s: %w: %w", c.key.File, err, unix.EINVAL)
+			}
 		}
-		reply.Prefix = prefix(r.Rank)
+		reply.Prefix = c.seen.prefix(r.Rank)
 		if !r.Probe {
 			c.noteRead(r.Rank)
 		}
@@ -150,7 +165,10 @@ func (a *agreement) check(c *checkpoint, st unix.Stat_t) (func(int64) []byte, er
 	return a.prefix, err
 }
 
-func (a *agreement) drop() {
+// replaced drops what was seen of a published file.
+func (c *checkpoint) replaced() {
+	c.seen = sighting{}
+	a := &c.agreements[c.key.Array]
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.prefix = nil

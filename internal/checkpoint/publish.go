@@ -36,12 +36,12 @@ func (c *checkpoint) seal(g *generation) {
 		defer c.unlock()
 		defer close(g.published)
 		c.generations = slices.DeleteFunc(c.generations, func(o *generation) bool { return o == g })
-		c.agreements[c.key.Array].drop()
+		c.replaced()
 		if g.err == nil {
 			c.showNames()
 			c.Log.Debug().Str("file", c.key.File).Msg("published")
 		} else if _, err := c.Backing.Stat(g.hidden); errors.Is(err, fs.ErrNotExist) {
-			c.Node.Report(c.key.File, fmt.Errorf("publishing the checkpoint did not finish; run lexfs check on it: %w", g.err))
+			c.Node.Report(c.key.File, fmt.Errorf("publishing the checkpoint did not finish; run lexfs check on it: %s", g.err.Error()))
 		} else {
 			c.report(g, g.err)
 		}

@@ -171,8 +171,8 @@ func (c *checkpoint) fail(g *generation, rank int64, cause string) {
 }
 
 func (c *checkpoint) report(g *generation, cause error) {
-	c.Node.Report(c.key.File, fmt.Errorf("the checkpoint was not published, and any older one is untouched: %w. Its bytes are kept in %s until lexfs clean removes them",
-		cause, filepath.Join(c.Backing.Path(), g.hidden)))
+	c.Node.Report(c.key.File, fmt.Errorf("the checkpoint was not published, and any older one is untouched: %s. Its bytes are kept in %s until lexfs clean removes them",
+		cause.Error(), filepath.Join(c.Backing.Path(), g.hidden)))
 }
 
 // tidy retires the generations that will never be published and that no name leads to any more.

@@ -209,7 +209,14 @@ func (fs *filesystem) Unlink(_ <-chan struct{}, in *fuse.InHeader, name string) 
 }
 
 func (fs *filesystem) Rmdir(_ <-chan struct{}, in *fuse.InHeader, name string) fuse.Status {
-	return fs.remove(in, name, fs.Backing.Rmdir)
+	return fs.remove(in, name, func(path string) error {
+		if blocks, err := fs.Blocks.List(path); err != nil {
+			return err
+		} else if len(blocks) > 0 {
+			return unix.ENOTEMPTY
+		}
+		return fs.Backing.Rmdir(path)
+	})
 }
 
 func (fs *filesystem) remove(in *fuse.InHeader, name string, do func(path string) error) fuse.Status {

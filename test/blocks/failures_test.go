@@ -1,0 +1,221 @@
+package blocks
+
+import (
+	"bytes"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/internal/checkpoint/model"
+	"github.com/lexfs/lexfs/internal/jobtest"
+)
+
+func TestAnIncompleteCheckpointFailsTheJobAndKeepsTheLast(t *testing.T) {
+	j := start(t, model.Plain(8, []int{12, 5}, 6, 1), jobtest.Options{})
+	j.write("x", 1, 0, 1, 2, 3, 4, 5)
+	j.write("x", 2, 0, 4, 5)
+	must(t, os.WriteFile(j.path("x", 2), j.block(2, 2)[:33], 0o644))
+	j.wantFailure("missing: ranks 1, 3", "short: rank 2", "33 of its 80 bytes")
+	j.wantPublished("x", 1)
+	kept, _ := filepath.Glob(filepath.Join(j.Backing, ".lexfs-part.*"))
+	if len(kept) != 1 {
+		t.Fatalf("the bytes are kept in %q", kept)
+	}
+	j.wantLogged(kept[0])
+	if got, _ := os.ReadFile(kept[0]); !bytes.HasPrefix(got, j.rule.Payload(2)[:16]) {
+		t.Error("the hidden file lacks rank 0's bytes")
+	}
+	if r := jobtest.Lexfs(t, "check", j.final("x")); r.Code != 0 {
+		t.Errorf("the older checkpoint is no longer good: %s", r.Stdout)
+	}
+}
+
+func TestBlocksThatCanNeverBeComplete(t *testing.T) {
+	rule := small()
+	rule.Records, rule.Subrecord = 1, 1<<30
+	j := start(t, rule, jobtest.Options{})
+
+	j.write("long", 1, 0, 1, 2)
+	f := j.open(j.path("long", 3), os.O_CREATE|os.O_WRONLY)
+	j.writeAt(f, j.block(1, 3), 0)
+	_, err := f.WriteAt([]byte{1}, int64(len(j.block(1, 3))))
+	wantErrno(t, err, syscall.EFBIG)
+	wantErrno(t, f.Close(), syscall.EFBIG)
+
+	j.write("marker", 1, 0, 1, 2)
+	data := j.block(1, 3)
+	data[len(data)-4]++
+	wantErrno(t, os.WriteFile(j.path("marker", 3), data, 0o644), syscall.EINVAL)
+
+	// Cutting a block takes back what was written.
+	j.write("hole", 1, 0, 1, 2)
+	f = j.open(j.path("hole", 3), os.O_CREATE|os.O_WRONLY)
+	j.writeAt(f, j.block(1, 3)[:200], 0)
+	must(t, f.Truncate(0))
+	j.writeAt(f, j.block(1, 3)[100:], 100)
+	must(t, f.Close())
+
+	j.write("deleted", 1, 0, 1, 2)
+	j.remove("deleted", 1)
+	j.write("deleted", 1, 3)
+
+	for _, step := range []string{"long", "marker", "hole", "deleted"} {
+		wantAbsent(t, j.final(step))
+	}
+	j.write("long", 2, 0, 1, 2, 3)
+	j.wantPublished("long", 2)
+	j.wantFailure("b.long.3 is too long", "wrong record markers: rank 3", "short: rank 3", "deleted: rank 1")
+}
+
+func TestARankOutsideTheGridFailsTheJob(t *testing.T) {
+	j := start(t, small(), jobtest.Options{})
+	wantAbsent(t, j.path("x", 4))
+	wantErrno(t, os.WriteFile(j.path("x", 4), j.block(1, 0), 0o644), syscall.EINVAL)
+	j.wantFailure("rank 4 is outside the grid 2.2.1")
+	wantAbsent(t, filepath.Join(j.Backing, "b.x.4"))
+}
+
+func TestAShortBlockIsNotCompletedByTheNextDump(t *testing.T) {
+	j := start(t, small(), jobtest.Options{})
+	short := func(step string) {
+		j.write(step, 1, 0, 1, 2)
+		must(t, os.WriteFile(j.path(step, 3), j.block(1, 3)[:50], 0o644))
+	}
+	short("retry")
+	j.write("retry", 1, 3)
+	j.wantPublished("retry", 1)
+
+	short("next")
+	j.write("next", 2, 0, 3)
+	wantAbsent(t, j.final("next"))
+	j.write("next", 2, 1, 2)
+	j.wantPublished("next", 2)
+
+	short("doubt")
+	f := j.open(j.path("doubt", 3), os.O_WRONLY|os.O_TRUNC)
+	wantErrno(t, os.WriteFile(j.path("doubt", 0), j.block(2, 0), 0o644), syscall.EIO)
+	j.writeAt(f, j.block(2, 3), 0)
+	wantErrno(t, f.Close(), syscall.EIO)
+	wantAbsent(t, j.final("doubt"))
+	j.wantFailure("next.lat", "no telling which dump")
+}
+
+func TestAKilledRanksBlockIsNotPublished(t *testing.T) {
+	j := start(t, small(), jobtest.Options{})
+	j.write("x", 1, 0, 1, 2)
+	in, feed, err := os.Pipe()
+	must(t, err)
+	defer feed.Close()
+	cmd := exec.Command("dd", "bs=64k", "of="+j.path("x", 3))
+	cmd.Stdin = in
+	rank := jobtest.Spawn(t, cmd)
+	must(t, in.Close())
+	_, err = feed.Write(j.block(1, 3))
+	must(t, err)
+	jobtest.Eventually(t, "the whole block", func() bool {
+		st, err := os.Stat(j.path("x", 3))
+		return err == nil && st.Size() == int64(len(j.block(1, 3)))
+	})
+	rank.Signal(syscall.SIGKILL)
+	rank.Wait()
+	j.wantFailure("rank 3")
+	wantAbsent(t, j.final("x"))
+}
+
+// Whenever the daemons are killed, the final name holds one whole dump, and any description is that dump's.
+func TestKillingTheJobLeavesAWholeCheckpoint(t *testing.T) {
+	dir := t.TempDir()
+	for round := range 4 {
+		j := start(t, small(), jobtest.Options{Backing: []string{dir}, Job: strings.Repeat("j", round+1), Flags: []string{"--drain", "background"}})
+		j.write("x", 0, 0, 1, 2, 3)
+		wantBytes(t, j.path("x", 0), j.block(0, 0))
+		for dump := 1; dump <= round+1; dump++ {
+			j.write("x", dump, 0, 1, 2, 3)
+		}
+		for _, d := range j.Daemons {
+			d.Signal(syscall.SIGKILL)
+		}
+		j.Wait()
+		got, err := os.ReadFile(j.final("x"))
+		must(t, err)
+		dump := slices.IndexFunc([]uint64{0, 1, 2, 3, 4}, func(dump uint64) bool { return bytes.Equal(got, j.rule.Payload(dump)) })
+		if dump < 0 {
+			t.Fatal("the file is of no one dump")
+		}
+		if _, err := os.Stat(j.final("x") + ".json"); err == nil {
+			j.wantPublished("x", dump)
+		}
+	}
+}
+
+func TestADeadNodeFailsEveryCheckpointThatNeedsIt(t *testing.T) {
+	t.Parallel()
+	j := start(t, small(), jobtest.Options{Flags: []string{"--peer-timeout", "2s"}})
+	steps := []string{"a", "b", "c", "d"} // with homes on both nodes
+	var files []*os.File
+	for _, step := range steps {
+		j.write(step, 1, 0, 1, 2, 3)
+		j.write(step, 2, 1, 2)
+		for _, rank := range []int{0, 3} {
+			f := j.open(j.path(step, rank), os.O_WRONLY|os.O_TRUNC)
+			j.writeAt(f, j.block(2, rank), 0)
+			files = append(files, f)
+		}
+	}
+	j.Daemons[1].Signal(syscall.SIGKILL)
+	j.Daemons[1].Wait()
+	for _, f := range files {
+		f.Close()
+	}
+	j.wantFailure("a.lat", "b.lat", "c.lat", "d.lat")
+	for _, step := range steps {
+		j.wantPublished(step, 1)
+	}
+}
+
+func TestANodeThatHasLeftStillPublishes(t *testing.T) {
+	j := start(t, small(), jobtest.Options{})
+	if r := jobtest.Lexfs(t, "unmount", j.Mounts[1]); r.Code != 0 {
+		t.Fatal(r.Stderr)
+	}
+	j.Mounts[1] = j.Mounts[0]
+	for _, step := range []string{"a", "b", "c", "d"} {
+		j.write(step, 1, 0, 1, 2, 3)
+		j.wantPublished(step, 1)
+		wantBytes(t, j.path(step, 0), j.block(1, 0))
+	}
+	j.Mounts = j.Mounts[:1]
+}
+
+func TestABackingErrorLeavesTheOlderCheckpoint(t *testing.T) {
+	j := start(t, small(), jobtest.Options{})
+	j.write("x", 1, 0, 1, 2, 3)
+	for node := range j.Daemons {
+		must(t, unix.Prlimit(j.Pid(node), unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: 4096, Max: 4096}, nil))
+	}
+	j.write("x", 2, 0, 1, 2)
+	wantErrno(t, os.WriteFile(j.path("x", 3), j.block(2, 3), 0o644), syscall.EFBIG)
+	wantBytes(t, j.path("x", 3), j.block(1, 3))
+	j.wantFailure("file too large", "Its bytes are kept in")
+	j.wantPublished("x", 1)
+}
+
+func TestABlockOpenAtTerminationIsStoredButNotPublished(t *testing.T) {
+	j := start(t, model.Plain(8, []int{100}, 2), jobtest.Options{})
+	j.write("x", 1, 0)
+	j.writeAt(j.open(j.path("x", 1), os.O_CREATE|os.O_WRONLY), j.block(1, 1), 0)
+	for _, d := range j.Daemons {
+		d.Signal(syscall.SIGTERM)
+	}
+	j.Wait()
+	j.wantFailure("still open: rank 1")
+	wantAbsent(t, j.final("x"))
+	kept, _ := filepath.Glob(filepath.Join(j.Backing, ".lexfs-part.*"))
+	wantBytes(t, strings.Join(kept, " "), j.rule.Payload(1))
+}
