@@ -46,7 +46,7 @@ func (f *daemonFlags) add(cmd *cobra.Command) {
 	s.BoolVar(&c.Encrypt, "encrypt", false, "use TLS between daemons; they are authenticated either way")
 	s.Var((*timeout)(&c.PeerTimeout), "peer-timeout", "how long a daemon may be silent before it counts as dead")
 	s.Var((*timeout)(&c.JoinTimeout), "join-timeout", "how long to wait for every node's daemon to come")
-	s.Var((*count)(&c.Striping.Count), "stripe-count", "stripes of each new file on Lustre (default: one for each node, at most 512)")
+	s.IntVar(&c.Striping.Count, "stripe-count", 0, "stripes of each new file on Lustre, or -1 for every OST (default: one for each node, at most 512)")
 	s.Var((*size.Flag)(&c.Striping.Size), "stripe-size", "stripe size of new files on Lustre (default: the extent)")
 	s.StringVar(&c.Striping.Pool, "stripe-pool", "", "the OST pool `NAME` of new files on Lustre (default: the directory's)")
 	s.BoolVar(&c.Striping.Keep, "keep-striping", false, "give new files on Lustre their directory's layout")

@@ -67,8 +67,12 @@ func (f *jobFlags) plan(cmd *cobra.Command, backing string) (mountctl.Plan, *rul
 		return p, nil, err
 	}
 	if f.rulesFile != "" {
-		if f.rulesFile, err = filepath.Abs(f.rulesFile); err != nil { // launchers may start elsewhere
-			return p, nil, err
+		f.rulesFile = mountctl.Absolute(f.rulesFile) // launchers may start elsewhere
+		if real, err := filepath.EvalSymlinks(f.rulesFile); err == nil {
+			f.rulesFile = real // /dev/stdin is another file in each process
+		}
+		if info, err := os.Stat(f.rulesFile); err != nil || !info.Mode().IsRegular() {
+			return p, nil, exit.Errorf(exit.Usage, "--rules %s: every daemon reads the rules, so save them in a file that all nodes see", f.rulesFile)
 		}
 	}
 	pass := func(flag *pflag.Flag) {

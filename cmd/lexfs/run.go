@@ -42,6 +42,7 @@ they serve on until CMD ends.`,
 		RunE: func(cmd *cobra.Command, args []string) error { return f.run(cmd, args[0], args[1:]) },
 	}
 	f.add(cmd)
+	cmd.Flags().Bool("json", false, "after CMD's output, print the report as one JSON object")
 	return cmd
 }
 
@@ -76,9 +77,19 @@ func (f *jobFlags) run(cmd *cobra.Command, backing string, command []string) err
 	} else {
 		status, err = job.Run(withStdio(job.Command(command, env...)))
 	}
+	stored := showWait(cmd, "storing the job's data")
 	nodes, lost := job.Stop()
+	stored()
 	if err == nil {
-		report.Summary(cmd.ErrOrStderr(), nodes)
+		if wantsJSON(cmd) {
+			err = printJSON(cmd, struct {
+				outcome
+				Status int `json:"command_status"`
+				report.Job
+			}{outcomeOf(lost), status, report.Sum(nodes)})
+		} else {
+			report.Summary(cmd.ErrOrStderr(), nodes)
+		}
 		f.warn(job, nodes, lost != nil)
 	}
 	switch err = errors.Join(err, lost); {

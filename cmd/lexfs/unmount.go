@@ -9,7 +9,7 @@ import (
 func init() { commands = append(commands, newUnmount) }
 
 func newUnmount() *cobra.Command {
-	return &cobra.Command{
+	cmd := &cobra.Command{
 		Use:     "unmount MOUNTPOINT",
 		Aliases: []string{"umount"},
 		Short:   "Take this node out of its job",
@@ -19,6 +19,8 @@ calls them interrupted.
 
 Exits 1 if data was lost. A dead daemon's mount is removed too, with status 1.`,
 		Args: arguments("MOUNTPOINT"),
-		RunE: func(_ *cobra.Command, args []string) error { return mountctl.Unmount(args[0]) },
+		RunE: storing(mountctl.Unmount),
 	}
+	cmd.Flags().Bool("json", false, "print the outcome as one JSON object")
+	return cmd
 }

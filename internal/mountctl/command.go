@@ -32,7 +32,7 @@ const alarmGrace = 2 * time.Second
 func (j *Job) Command(args []string, env ...string) *exec.Cmd {
 	cmd := Direct(j.Dir, args, env...)
 	// An inherited directory would lie under the mount. Entered again by name, it lies in it.
-	if j.workDir != "" && slices.ContainsFunc(j.Mounts, func(mount string) bool { return within(resolve(j.workDir), mount) }) {
+	if j.workDir != "" && slices.ContainsFunc(j.Mounts, func(mount string) bool { return within(resolve(j.workDir), resolve(mount)) }) {
 		cmd.Dir = j.workDir
 	}
 	return cmd

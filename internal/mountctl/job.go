@@ -119,21 +119,13 @@ func (j *Job) settle() (err error) {
 	if err := uncover("the backing directory", forNode(p.Backing, 0), p.Log); err != nil {
 		return err
 	}
-	p.Backing, p.State = absolute(p.Backing), absolute(cmp.Or(p.State, p.Backing))
+	p.Backing, p.State = resolve(p.Backing), resolve(cmp.Or(p.State, p.Backing))
 	if j.top, err = openDir("the state directory", forNode(p.State, 0), backing.Options{}, p.Log); err != nil {
 		return err
 	}
 	j.undo = append(j.undo, func() { _ = j.top.Close() })
 	j.workDir, _ = os.Getwd() // a command can start in a directory that has no name
 	return j.settleMountpoint()
-}
-
-// absolute resolves a pattern's links too, unless they may differ from node to node.
-func absolute(pattern string) string {
-	if abs, err := filepath.Abs(pattern); err == nil && strings.Contains(pattern, nodeMark) {
-		return abs
-	}
-	return resolve(pattern)
 }
 
 func (j *Job) settleMountpoint() (err error) {
@@ -145,7 +137,7 @@ func (j *Job) settleMountpoint() (err error) {
 		temporary := p.Mountpoint
 		j.undo = append(j.undo, func() { _ = os.Remove(temporary) }) // never RemoveAll: a mount may be left in it
 	}
-	p.Mountpoint = absolute(cmp.Or(p.Mountpoint, p.Backing))
+	p.Mountpoint = resolve(cmp.Or(p.Mountpoint, p.Backing))
 	if p.LocalNodes > 0 && !strings.Contains(p.Mountpoint, nodeMark) {
 		p.Mountpoint = filepath.Join(p.Mountpoint, nodeMark)
 	}

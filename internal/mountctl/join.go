@@ -5,9 +5,7 @@ import (
 	"crypto/rand"
 	"fmt"
 	"maps"
-	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/lexfs/lexfs/internal/exit"
@@ -26,51 +24,10 @@ const (
 	// staleGrace is how long a requeued job's node 0 may take to replace the invitation of an attempt that
 	// died on another machine, and whose port something else now answers.
 	staleGrace = 3 * time.Second
+
+	// slowJoin is when a daemon says what it is waiting for.
+	slowJoin = 5 * time.Second
 )
-
-// roster is node 0's list of the daemons that have come. Each makes one call, which returns when it is full.
-type roster struct {
-	closed chan struct{}
-
-	mu      sync.Mutex
-	addrs   []string
-	missing map[int]bool
-	err     error
-}
-
-func newRoster(nodes int) *roster {
-	r := &roster{closed: make(chan struct{}), addrs: make([]string, nodes), missing: map[int]bool{}}
-	for node := range nodes {
-		r.missing[node] = true
-	}
-	return r
-}
-
-func (r *roster) enter(node int, addr string) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.missing[node] && r.err == nil {
-		r.addrs[node] = addr
-		if delete(r.missing, node); len(r.missing) == 0 {
-			close(r.closed)
-		}
-	}
-}
-
-// abandon has no effect on a roster that is full.
-func (r *roster) abandon(why func(missing []int) error) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if len(r.missing) > 0 && r.err == nil {
-		r.err = why(slices.Sorted(maps.Keys(r.missing)))
-		close(r.closed)
-	}
-}
-
-func (r *roster) wait() ([]string, error) {
-	<-r.closed
-	return r.addrs, r.err
-}
 
 // join returns when every node has an engine that is ready for calls, and this node knows their addresses.
 func (d *Daemon) join(ctx context.Context) error {
@@ -93,6 +50,11 @@ func (d *Daemon) join(ctx context.Context) error {
 	if c.Node == 0 {
 		giveUp = func() { d.roster.abandon(func([]int) error { return context.Cause(ctx) }) }
 		defer time.AfterFunc(c.JoinTimeout, func() { d.roster.abandon(d.neverCame) }).Stop()
+		defer time.AfterFunc(slowJoin, func() {
+			if missing := d.roster.awaited(); len(missing) > 0 {
+				c.Log.Info().Msg("waiting for " + nodeList(missing))
+			}
+		}).Stop()
 		d.wire.OnDead(func(node int) {
 			d.roster.abandon(func([]int) error { return fmt.Errorf("node %d died while the others were joining", node) })
 		})
@@ -212,6 +174,7 @@ func (d *Daemon) answer(ctx context.Context, listen string) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, c.JoinTimeout, fmt.Errorf(
 		"node 0 never came within %v; check that it has a daemon with this --job and sees %s, or raise --join-timeout", c.JoinTimeout, d.top.Path()))
 	defer cancel()
+	defer time.AfterFunc(slowJoin, func() { d.chatter().Str("job", c.Job).Str("state", d.top.Path()).Msg("waiting for node 0") }).Stop()
 	for {
 		o, err := awaitOffer(ctx, d.top, c.Job, c.Run)
 		if err != nil {
@@ -258,8 +221,7 @@ func (d *Daemon) try(ctx context.Context, o *offer, listen string) (accepted boo
 				d.damage = damage
 				return true, nil
 			}
-			refusal = exit.Errorf(exit.Unable, "node %d cannot join job %s at %s: %w; a daemon cannot take the place of another, so start the whole job again",
-				c.Node, c.Job, o.Addr, err)
+			refusal = exit.Errorf(exit.Unable, "node %d cannot join job %s at %s: %w; %s", c.Node, c.Job, o.Addr, err, adviceOn(err))
 		case <-ctx.Done():
 			if refusal != nil {
 				return false, refusal
@@ -278,4 +240,12 @@ func (d *Daemon) try(ctx context.Context, o *offer, listen string) (accepted boo
 			return false, refusal
 		}
 	}
+}
+
+// adviceOn goes by the text of the wire's error, which tells a refusal from silence in no other way.
+func adviceOn(err error) string {
+	if strings.Contains(err.Error(), "(refused: ") {
+		return "give each daemon a --node of its own; one cannot take the place of another, so after a death start the whole job again"
+	}
+	return "check that the nodes can reach each other there, or choose another --interface"
 }

@@ -83,9 +83,12 @@ func (j *Job) spawn(name string, args []string, fail context.CancelCauseFunc) er
 	} else if j.plan.CPUs > 0 {
 		cmd.Env = append(cmd.Env, "GOMAXPROCS="+strconv.Itoa(j.plan.CPUs))
 	}
-	lifeline, err := cmd.StdinPipe()
+	stdin, lifeline, err := os.Pipe()
 	if err == nil {
-		_, err = io.WriteString(lifeline, "\n")
+		defer stdin.Close()
+		j.undo = append(j.undo, func() { _ = lifeline.Close() }) // abort may have
+		cmd.Stdin = stdin
+		_, err = lifeline.WriteString("\n")
 	}
 	if err == nil {
 		err = cmd.Start()
@@ -96,16 +99,19 @@ func (j *Job) spawn(name string, args []string, fail context.CancelCauseFunc) er
 	c := &child{cmd, lifeline, make(chan struct{})}
 	j.children = append(j.children, c)
 	go func() {
-		defer close(c.exited)
 		_ = cmd.Wait() // the status is in ProcessState
+		close(c.exited)
 		code := exit.Unable
 		if j.launcher == nil && cmd.ProcessState.ExitCode() == exit.Usage {
 			code = exit.Usage
 		}
-		// One that returns at once, as `ssh -f` does, may have started them all the same.
-		if j.launcher == nil || !cmd.ProcessState.Success() {
-			fail(exit.Errorf(code, "the job did not start: %s ended with %s; its messages are above", name, cmd.ProcessState))
+		var delay time.Duration
+		if j.launcher != nil && cmd.ProcessState.Success() {
+			delay = j.plan.PeerTimeout // it may have left them in the background
 		}
+		time.AfterFunc(delay, func() {
+			fail(exit.Errorf(code, "the job did not start: %s ended with %s; any messages of its own are above", name, cmd.ProcessState))
+		})
 	}()
 	return nil
 }

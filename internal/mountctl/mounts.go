@@ -9,6 +9,7 @@ import (
 
 	"github.com/moby/sys/mountinfo"
 	"github.com/rs/zerolog"
+	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/internal/backing"
 	"github.com/lexfs/lexfs/internal/exit"
@@ -18,27 +19,39 @@ import (
 
 const mountType = "fuse.lexfs"
 
-// resolve makes a path absolute and follows its links as far as it can: a dead mount answers nothing.
-func resolve(name string) string {
-	for range 40 {
-		abs, err := filepath.Abs(name)
-		if err != nil || abs == "/" {
-			return name
-		}
-		if real, err := filepath.EvalSymlinks(abs); err == nil {
-			return real
-		}
-		name = filepath.Join(resolve(filepath.Dir(abs)), filepath.Base(abs))
-		target, err := os.Readlink(name)
-		if err != nil {
-			break
-		}
-		if !filepath.IsAbs(target) {
-			target = filepath.Join(filepath.Dir(name), target)
-		}
-		name = target
+// Absolute starts a relative path from where the process really is. filepath.Abs would start from $PWD,
+// and then get ".." wrong in a directory that was entered through a link.
+func Absolute(name string) string {
+	if dir, err := unix.Getwd(); err == nil && !filepath.IsAbs(name) {
+		return dir + "/" + name
 	}
 	return name
+}
+
+// resolve makes a path absolute and follows its links as far as it can: a dead mount answers nothing.
+func resolve(name string) string {
+	links := 40
+	return follow(Absolute(name), &links)
+}
+
+func follow(name string, links *int) string {
+	if real, err := filepath.EvalSymlinks(name); err == nil {
+		return real
+	}
+	dir, base := filepath.Split(strings.TrimRight(name, "/"))
+	if dir == "" {
+		return name
+	}
+	dir = follow(dir, links)
+	name = filepath.Join(dir, base)
+	target, err := os.Readlink(name)
+	if *links--; err != nil || *links < 0 {
+		return name
+	}
+	if !filepath.IsAbs(target) {
+		target = dir + "/" + target
+	}
+	return follow(target, links)
 }
 
 func within(name, dir string) bool {
@@ -102,7 +115,7 @@ func openDir(role, dir string, o backing.Options, log zerolog.Logger) (*backing.
 	if err := uncover(role, dir, log); err != nil {
 		return nil, err
 	}
-	d, err := backing.OpenDir(dir, o)
+	d, err := backing.OpenDir(resolve(dir), o)
 	if err != nil {
 		return nil, exit.Errorf(exit.Unable, "%s: %w", role, err)
 	}

@@ -34,7 +34,7 @@ func Clean(dir, stateDir string, dryRun bool, log zerolog.Logger) (state.Sweep, 
 		}
 		stateDir = resolve(stateDir)
 	}
-	return state.Clean(dir, stateDir, dryRun)
+	return state.Clean(resolve(dir), stateDir, dryRun)
 }
 
 // StandIn returns the LEXFS_DIR of a command that runs without a job. For simulated nodes that is a

@@ -49,7 +49,7 @@ func (v *verdict) add(failures ...shuffle.Failure) {
 }
 
 func (v *verdict) addError(node int, err error) {
-	if err != nil {
+	if err != nil && !v.explained(err.Error()) {
 		v.add(shuffle.Failure{Node: node, Cause: err.Error()})
 	}
 }
