@@ -27,7 +27,7 @@ type File interface {
 	Sync() error
 	// Settle makes this node's writes visible to other nodes, as closing the file would.
 	Settle() error
-	// DropCache forgets what this node has cached of the file.
+	// DropCache forgets what this node has cached of the file, unless the filesystem keeps that true.
 	DropCache()
 	Stat() (unix.Stat_t, error)
 	Inode() Inode
@@ -40,12 +40,13 @@ type File interface {
 const directAlign = 64 << 10
 
 type file struct {
-	fd     int
-	name   string
-	access int
-	fault  Fault
-	kernel lustre.Kernel
-	lustre *lustre.FS
+	fd       int
+	name     string
+	access   int
+	fault    Fault
+	kernel   lustre.Kernel
+	lustre   *lustre.FS
+	coherent uint64
 
 	openDirect sync.Once
 	directFd   int
@@ -153,10 +154,6 @@ func (f *file) Settle() error {
 		}
 		return unix.Close(dup)
 	})
-}
-
-func (f *file) DropCache() {
-	_ = unix.Fadvise(f.fd, 0, 0, unix.FADV_DONTNEED) // fails only for pipes, which have no cache
 }
 
 func (f *file) Stat() (st unix.Stat_t, err error) {
