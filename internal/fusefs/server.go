@@ -168,12 +168,23 @@ func Unmount(mountpoint string) error {
 	return detach(mountpoint)
 }
 
-func detach(mountpoint string) error {
+func detach(mountpoint string) error { return tryDetach(mountpoint, 5) }
+
+func tryDetach(mountpoint string, tries int) error {
 	err := unix.Unmount(mountpoint, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW)
 	if errors.Is(err, unix.EPERM) {
 		var program string
 		if program, err = fusermount(); err == nil {
-			if out, failed := exec.Command(program, "-u", "-z", mountpoint).CombinedOutput(); failed != nil {
+			helper := exec.Command(program, "-u", "-z", mountpoint)
+			out, failed := helper.CombinedOutput()
+			if helper.ProcessState != nil && !helper.ProcessState.Exited() && tries > 1 {
+				// A scheduler signals every process of a job, the helper too.
+				if _, ok := mountedAt(mountpoint); !ok {
+					return nil
+				}
+				return tryDetach(mountpoint, tries-1)
+			}
+			if failed != nil {
 				err = fmt.Errorf("%w: %s", failed, strings.TrimSpace(string(out)))
 			}
 		}
