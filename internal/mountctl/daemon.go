@@ -246,7 +246,7 @@ func (d *Daemon) withdraw() {
 		d.wire.Leaving()
 	}
 	if d.journal != nil {
-		d.closeJournal()
+		d.closeJournal(false)
 	}
 	if d.attempt != nil {
 		if d.cfg.Node == 0 {

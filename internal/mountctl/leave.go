@@ -38,7 +38,7 @@ func (d *Daemon) leave() verdict {
 	d.judged.fire(p.Verdict)
 
 	d.wire.Leaving()
-	d.closeJournal()
+	d.closeJournal(p.Verdict.bad())
 	if _, err := d.chair.attend(arrival{Round: roundGone}); err != nil {
 		d.attempt.Remove()
 	}
@@ -87,8 +87,8 @@ func deadOnly(records []state.Record, dead []int) []state.Record {
 	return slices.DeleteFunc(records, func(r state.Record) bool { return !slices.Contains(dead, r.Node) })
 }
 
-func (d *Daemon) closeJournal() {
-	if err := d.journal.Close(); err != nil {
+func (d *Daemon) closeJournal(failed bool) {
+	if err := d.journal.Close(failed); err != nil {
 		d.cfg.Log.Warn().Err(err).Str("state", d.attempt.Path()).Msg("cannot clear up the job's state; `lexfs clean` will")
 	}
 }

@@ -44,6 +44,7 @@ type sweeper struct {
 	partials []string
 	tops     []string        // the directories that hold state
 	live     map[string]bool // by partial.Tag, for every job found
+	spared   map[string]bool // by partial.Tag, the jobs whose partial files stay
 	unseen   bool            // part of the tree could not be listed
 	errs     []error
 }
@@ -60,7 +61,7 @@ func Clean(dir, elsewhere string, dryRun bool) (Sweep, error) {
 	if err != nil {
 		return Sweep{}, err
 	}
-	s := &sweeper{files: files, dryRun: dryRun, device: st.Dev, live: map[string]bool{}}
+	s := &sweeper{files: files, dryRun: dryRun, device: st.Dev, live: map[string]bool{}, spared: map[string]bool{}}
 	s.Removed, s.Kept = []string{}, []Kept{}
 
 	// The files are listed before the jobs are judged, so that a job which starts meanwhile loses nothing.
@@ -174,6 +175,7 @@ func (s *sweeper) sweepPartial(name string) {
 	case int(st.Uid) != os.Geteuid():
 		s.keep(s.full(name), "it belongs to user %d", st.Uid)
 	case live:
+		s.spared[tag] = true
 		s.keep(s.full(name), "its job is running, or was a moment ago")
 	case !known && age < orphanAge:
 		s.keep(s.full(name), "it is less than a day old and its job's state is not here; give --state if the job did")
@@ -228,6 +230,10 @@ func (s *sweeper) sweepState(top string, dead map[string][]Record, damaged map[s
 			if !s.dryRun {
 				a.Withdraw()
 			}
+			return
+		}
+		if s.spared[partial.Tag(a.job)] {
+			s.keep(a.Path(), "its partial files cannot be told from those of the running job %s", a.job)
 			return
 		}
 		var err error

@@ -259,8 +259,9 @@ func (j *Journal) renew() {
 	}
 }
 
-// Close removes the journal, unless it holds the record of a file that may be damaged.
-func (j *Journal) Close() error {
+// Close removes the journal, unless it holds the record of a file that may be damaged. That of a failed
+// job stays too: it tells Clean that the job's partial files are a dead one's.
+func (j *Journal) Close(failed bool) error {
 	j.disk.Lock()
 	defer j.disk.Unlock()
 	if j.file == nil {
@@ -272,7 +273,7 @@ func (j *Journal) Close() error {
 	for _, entries := range []map[uint64]entry{j.ledger.inFlight, j.ledger.failed, j.ledger.interrupted} {
 		maps.DeleteFunc(entries, func(_ uint64, e entry) bool { return j.discarded(e.path) })
 	}
-	if j.ledger.len() == 0 {
+	if j.ledger.len() == 0 && !failed {
 		// Closed first, or NFS would keep it under another name.
 		return errors.Join(j.release(), unlessGone(j.attempt.dir.Unlink(j.name())))
 	}

@@ -68,7 +68,7 @@ func (b bench) crash() {
 }
 
 func (b bench) end() {
-	must(b.t, b.Close())
+	must(b.t, b.Close(false))
 	b.attempt.Remove()
 }
 

@@ -1,0 +1,316 @@
+package faults
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/lexfs/lexfs/internal/jobtest"
+)
+
+func TestSIGTERMToEveryMount(t *testing.T) {
+	t.Parallel()
+	for _, mode := range []string{"--consistency=posix", "--consistency=session", "--drain=background"} {
+		t.Run(mode, func(t *testing.T) {
+			t.Parallel()
+			j := jobtest.Start(t, options(3, mode))
+			r := newRank(t)
+			closed := r.open(j.Path(1, "closed"))
+			must(t, closed.write(1, 0, span), closed.close())
+			var shared file
+			for node := range 3 {
+				shared = r.open(j.Path(node, "shared"))
+				for off := int64(node) * 5000; off < 300_000; off += 15000 {
+					must(t, shared.write(2, off, 5000))
+				}
+			}
+			for _, d := range j.Daemons {
+				d.Signal(syscall.SIGTERM)
+			}
+			for node, result := range j.Wait() {
+				if wantExit(t, result, 0); jobtest.Mounted(j.Mounts[node]) {
+					t.Errorf("node %d is still mounted", node)
+				}
+			}
+			if shared.write(2, 0, 1) == nil {
+				t.Error("a write was acknowledged after the end")
+			}
+			wantBytes(t, j.Backing+"/closed", 1, span)
+			wantBytes(t, j.Backing+"/shared", 2, 300_000)
+			wantSuspects(t, j.Backing, map[string]string{"shared": "interrupted"})
+		})
+	}
+}
+
+func TestSIGTERMAmidWrites(t *testing.T) {
+	t.Parallel()
+	j := jobtest.Start(t, options(3, "--consistency=session"))
+	const each = 4608
+	var acknowledged [3]int64
+	var writers []<-chan error
+	for node := range 3 {
+		f := newRank(t).open(j.Path(node, fmt.Sprint(node)))
+		must(t, f.write(1, 0, each))
+		writers = append(writers, later(func() error {
+			for acknowledged[node] = each; f.write(1, acknowledged[node], each) == nil; {
+				acknowledged[node] += each
+			}
+			return nil
+		}))
+	}
+	for _, d := range j.Daemons {
+		d.Signal(syscall.SIGTERM)
+	}
+	for node, result := range j.Wait() {
+		<-writers[node]
+		wantExit(t, result, 0)
+		name := filepath.Join(j.Backing, fmt.Sprint(node))
+		if info, err := os.Stat(name); err == nil && info.Size() > acknowledged[node] {
+			must(t, os.Truncate(name, acknowledged[node]))
+		}
+		wantBytes(t, name, 1, acknowledged[node])
+	}
+}
+
+func TestWarningSignalsDoNotStopAMount(t *testing.T) {
+	t.Parallel()
+	j := jobtest.Start(t, options(2))
+	f := newRank(t).open(j.Path(0, "f"))
+	for i, sig := range []syscall.Signal{syscall.SIGUSR1, syscall.SIGUSR2} {
+		must(t, f.write(i, 0, span))
+		for _, d := range j.Daemons {
+			d.Signal(sig)
+		}
+		awaitBytes(t, j.Backing+"/f", i, span)
+	}
+	must(t, f.close())
+	j.Stop()
+	wantNames(t, j.Backing, "f")
+}
+
+func awaitBytes(t *testing.T, name string, seed int, n int64) {
+	t.Helper()
+	want := pattern(seed, 0, n)
+	jobtest.Eventually(t, "the sync of "+name, func() bool {
+		got, _ := os.ReadFile(name)
+		return slices.Equal(got, want)
+	})
+}
+
+func TestRunServesOnAfterASignal(t *testing.T) {
+	t.Parallel()
+	for name, c := range map[string]struct {
+		signal syscall.Signal
+		group  bool // as a scheduler sends it
+		pause  time.Duration
+		status int
+	}{
+		"time limit":       {syscall.SIGTERM, true, 5 * time.Second, 0},
+		"time limit fails": {syscall.SIGTERM, true, 0, 7},
+		"TERM to run":      {syscall.SIGTERM, false, 0, 7},
+		"USR1 to all":      {syscall.SIGUSR1, true, 0, 0},
+		"USR2 to run":      {syscall.SIGUSR2, false, 0, 7},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			backing := t.TempDir()
+			r, run := runRank(t, backing, 2)
+			r.store("$LEXFS_DIR/0/before", 1, span)
+			open := r.open("$LEXFS_DIR/1/open")
+			must(t, open.write(2, 0, span), r.try(Order{Op: "trap"}))
+			target := run.Pid()
+			if c.group {
+				target = -target
+			}
+			must(t, syscall.Kill(target, c.signal))
+			if got, err := r.do(Order{Op: "signal"}); err != nil || got.N != int(c.signal) {
+				t.Fatalf("the rank got signal %d (%v)", got.N, err)
+			}
+			awaitBytes(t, backing+"/open", 2, span)
+			jobtest.Eventually(t, "the record", func() bool { return suspects(t, backing)["open"] == "interrupted" })
+			time.Sleep(c.pause)
+			must(t, open.close())
+			r.store("$LEXFS_DIR/0/checkpoint", 3, span)
+			r.exit(c.status)
+			wantExit(t, run.Wait(), c.status)
+			wantBytes(t, backing+"/checkpoint", 3, span)
+			if c.status == 0 {
+				wantNames(t, backing, "before checkpoint open")
+			} else if found := suspects(t, backing); found["open"] != "interrupted" || found["before"] != "" {
+				t.Errorf("check finds %v", found)
+			}
+		})
+	}
+}
+
+func TestASignalThatKillsTheCommand(t *testing.T) {
+	t.Parallel()
+	backing := t.TempDir()
+	r, run := runRank(t, backing, 2)
+	must(t, r.open("$LEXFS_DIR/1/open").write(1, 0, span), syscall.Kill(-run.Pid(), syscall.SIGTERM))
+	wantExit(t, run.Wait(), 128+int(syscall.SIGTERM))
+	wantBytes(t, backing+"/open", 1, span)
+	wantSuspects(t, backing, map[string]string{"open": "interrupted"})
+}
+
+func TestSrunGetsOnlyTheSignalsThatItRelays(t *testing.T) {
+	t.Parallel()
+	jobtest.NeedFUSE(t)
+	dir := t.TempDir()
+	srun := filepath.Join(dir, "srun") // a shell by that name
+	must(t, os.Symlink("/bin/sh", srun))
+	run := jobtest.Spawn(t, jobtest.Command(t, "run", t.TempDir(), "--local-nodes=1", "--", srun, "-c",
+		`trap 'echo killed the step; exit 1' TERM HUP; trap 'echo relayed; exit 0' USR1; echo ready; while :; do sleep 0.05; done`))
+	jobtest.Eventually(t, "the command", func() bool { return run.Stdout() != "" })
+	run.Signal(syscall.SIGTERM)
+	jobtest.Eventually(t, "the warning", func() bool { return strings.Contains(run.Stderr(), "scancel") || run.Exited() })
+	run.Signal(syscall.SIGUSR1)
+	wantExit(t, run.Wait(), 0, "relayed")
+}
+
+// The rule's two blocks, end to end, are its file.
+const (
+	blockRule = `[[array]]
+blocks = "ckpt.{rank}"
+file = "ckpt"
+global = [1024, 512]
+grid = [1, 2]
+element = 1
+order = "fortran"
+rank_order = "fortran"
+`
+	blockSize = 1024 * 256
+)
+
+func withRule(t *testing.T, o jobtest.Options) jobtest.Options {
+	name := filepath.Join(t.TempDir(), "rules.toml")
+	must(t, os.WriteFile(name, []byte(blockRule), 0o644))
+	o.Flags = append(o.Flags, "--rules", name)
+	return o
+}
+
+func killAll(j *jobtest.Job) {
+	for _, d := range j.Daemons {
+		d.Signal(syscall.SIGKILL)
+	}
+	j.Wait()
+}
+
+func wantCheckpoint(t *testing.T, backing string, seeds ...int) {
+	t.Helper()
+	got, err := os.ReadFile(backing + "/ckpt")
+	if !slices.ContainsFunc(seeds, func(seed int) bool { return slices.Equal(got, slices.Repeat(pattern(seed, 0, blockSize), 2)) }) {
+		t.Errorf("the checkpoint's %d bytes are not one of generations %v (%v)", len(got), seeds, err)
+	}
+}
+
+func TestSIGKILLAndRequeue(t *testing.T) {
+	t.Parallel()
+	o := withRule(t, options(2))
+	j := jobtest.Start(t, o)
+	r := newRank(t)
+	r.store(j.Path(0, "ckpt.0"), 1, blockSize)
+	r.store(j.Path(1, "ckpt.1"), 1, blockSize)
+	r.store(j.Path(0, "synced"), 1, span)
+	r.store(j.Path(0, "resumed"), 1, span)
+	r.store(j.Path(0, "ckpt.0"), 2, blockSize)
+	must(t, r.open(j.Path(1, "resumed")).write(1, span, 10), r.open(j.Path(1, "open")).write(1, 0, span))
+	must(t, r.open(j.Path(1, "synced")).read(1, 0, span))
+	wantExit(t, jobtest.Lexfs(t, "clean", j.Backing), 0, "is running", "nothing to remove")
+	killAll(j)
+
+	evidence := map[string]string{"resumed": "incomplete", "open": "incomplete"}
+	visible := func() map[string]string { // the unfinished generation may be listed too
+		found := suspects(t, j.Backing)
+		maps.DeleteFunc(found, func(name, _ string) bool { return strings.HasPrefix(name, ".lexfs-") })
+		return found
+	}
+	if found := visible(); !maps.Equal(found, evidence) {
+		t.Errorf("check finds %v", found)
+	}
+	wantCheckpoint(t, j.Backing, 1)
+
+	// The same id, the same mount points with the dead mounts still on them, and node 0 last.
+	j.StartNode(1)
+	jobtest.Eventually(t, "the dead mount to go", func() bool { return !jobtest.Mounted(j.Mounts[1]) })
+	jobtest.ForceUnmount(j.Mounts[0])
+	j.StartNode(0)
+	j.AwaitMounts()
+	newRank(t).store(j.Path(1, "open"), 3, span)
+	j.Stop()
+	delete(evidence, "open")
+	if found := visible(); !maps.Equal(found, evidence) {
+		t.Errorf("after the requeued job check finds %v", found)
+	}
+
+	wantExit(t, jobtest.Lexfs(t, "clean", j.Backing, "--dry-run"), 0, "would remove", ".lexfs-part.")
+	wantExit(t, jobtest.Lexfs(t, "clean", j.Backing), 0, "removed", "resumed may be damaged")
+	wantSuspects(t, j.Backing, evidence)
+	must(t, os.Remove(j.Backing+"/resumed"))
+	wantExit(t, jobtest.Lexfs(t, "clean", j.Backing), 0, "removed")
+	wantNames(t, j.Backing, "ckpt ckpt.json open synced")
+	wantCheckpoint(t, j.Backing, 1)
+}
+
+// Whenever the end comes, a file is whole or is named, and the checkpoint is one whole generation.
+func TestSIGKILLAtAnyMoment(t *testing.T) {
+	t.Parallel()
+	seeds := uint64(6)
+	if n, err := strconv.ParseUint(os.Getenv("LEXFS_TEST_KILLS"), 10, 64); err == nil {
+		seeds = n
+	}
+	for seed := range seeds {
+		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
+			j := jobtest.Start(t, withRule(t, options(2)))
+			r := newRank(t)
+			put := func(node int, name string, seed int, n int64) error {
+				f, err := r.tryOpen(j.Path(node, name), os.O_WRONLY|os.O_CREATE|os.O_TRUNC)
+				if err != nil {
+					return err
+				}
+				return errors.Join(f.write(seed, 0, n), f.sync(), f.close())
+			}
+			step := 0
+			advance := func() (err error) {
+				if err = errors.Join(put(0, "ckpt.0", step, blockSize), put(1, "ckpt.1", step, blockSize), put(step%2, fmt.Sprint(step), step, span)); err == nil {
+					step++
+				}
+				return err
+			}
+			must(t, advance())
+			ended := later(func() (err error) {
+				for err == nil {
+					err = advance()
+				}
+				return err
+			})
+			time.Sleep(time.Duration(rand.New(rand.NewPCG(seed, 0)).IntN(200_000)) * time.Microsecond)
+			killAll(j)
+			<-ended
+
+			found := suspects(t, j.Backing)
+			wantCheckpoint(t, j.Backing, step-1, step)
+			for done := range step {
+				wantBytes(t, fmt.Sprint(j.Backing, "/", done), done, span)
+			}
+			last := fmt.Sprint(step)
+			if info, err := os.Stat(j.Backing + "/" + last); err == nil && info.Size() > 0 && found[last] == "" {
+				wantBytes(t, j.Backing+"/"+last, step, span)
+			}
+			for name := range found {
+				if name != last && !strings.HasPrefix(name, ".lexfs-") {
+					t.Errorf("check blames %s, which is whole", name)
+				}
+			}
+		})
+	}
+}
