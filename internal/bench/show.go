@@ -34,7 +34,7 @@ const (
 var (
 	writeColumns = []column{
 		{"durable MB/s", "Write, until durable", rate, written},
-		{"held up, s", "Write without fsync, until the application goes on", seconds, held},
+		{"held up, s", "Time held up, without fsync", seconds, held},
 		{"CPU s/GB", "Processor time of a durable write", cpu, written},
 	}
 	readColumns = []column{
@@ -168,8 +168,8 @@ func (r *Result) verdict() string {
 			continue
 		}
 		a, b := c.step(ours).Seconds, c.step(theirs).Seconds
-		lines = append(lines, fmt.Sprintf("%s: %s. The best way through lexfs (%s) has %.2f times the speed of the best without (%s).",
-			c.title, stats.Compare(a, b), ours.Name, b.Median/a.Median, theirs.Name))
+		lines = append(lines, fmt.Sprintf("%s: lexfs at best (%s) has %.2f times the speed of the best without it (%s): %s.",
+			c.title, ours.Name, b.Median/a.Median, theirs.Name, stats.Compare(a, b)))
 	}
 	return strings.Join(lines, "\n")
 }

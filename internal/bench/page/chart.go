@@ -104,10 +104,15 @@ func (c Chart) bars(p *plot.Plot) (*vgsvg.Canvas, error) {
 		for _, sample := range s.Samples {
 			dots = append(dots, plotter.XY{X: sample, Y: y})
 		}
-		figures.XYs = append(figures.XYs, plotter.XY{X: s.Max, Y: y})
+		figures.XYs = append(figures.XYs, plotter.XY{Y: y})
 		figures.Labels = append(figures.Labels, stats.Round(s.Median))
 		names = append(names, plot.Tick{Value: y, Label: entry.Name})
 		longest = max(longest, s.Max)
+	}
+	// The medians stand in a column of their own, where none can be taken for a dot's.
+	edge := longest * 1.2
+	for i := range figures.XYs {
+		figures.XYs[i].X = edge
 	}
 	scatter, err := plotter.NewScatter(dots)
 	if err != nil {
@@ -118,13 +123,13 @@ func (c Chart) bars(p *plot.Plot) (*vgsvg.Canvas, error) {
 	if err != nil {
 		return nil, err
 	}
-	labels.Offset.X = 6
 	for i := range labels.TextStyle {
-		labels.TextStyle[i].Font, labels.TextStyle[i].Color, labels.TextStyle[i].YAlign = sans, ink, text.YCenter
+		style := &labels.TextStyle[i]
+		style.Font, style.Color, style.XAlign, style.YAlign = sans, ink, text.XRight, text.YCenter
 	}
 	p.Add(scatter, labels)
 
-	p.X.Label.Text, p.X.Min, p.X.Max, p.X.Tick.Marker = c.Unit, 0, longest*1.15, plot.TickerFunc(roundTicks)
+	p.X.Label.Text, p.X.Min, p.X.Max, p.X.Tick.Marker = c.Unit, 0, edge, plot.ConstantTicks(roundTicks(0, longest))
 	p.Y.Tick.Marker, p.Y.Tick.Length, p.Y.Width = names, 0, 0
 	p.Y.Min, p.Y.Max = 0.5-float64(len(c.Entries)), 0.5
 	canvas := vgsvg.New(width, barPitch*vg.Length(len(c.Entries))+45)

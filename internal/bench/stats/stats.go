@@ -63,7 +63,7 @@ const (
 )
 
 // Rule tells readers of a result what Compare does.
-const Rule = "Faster and slower mean that Welch's t-test finds a difference at 95% confidence and that the medians differ by 2% or more. Anything else is too noisy to say."
+const Rule = "Faster and slower mean that Welch's t-test on the times' logarithms finds a difference at 95% confidence and that the medians differ by 2% or more. Anything else is too noisy to say."
 
 // Compare judges times against base. A difference counts if Welch's t-test finds it and the medians
 // show it too. One sample has no spread to judge by, so it never does.
@@ -72,8 +72,8 @@ func Compare(times, base Series) Verdict {
 	if n < 2 || m < 2 {
 		return Noisy
 	}
-	mean, variance := stat.MeanVariance(times.Samples, nil)
-	baseMean, baseVariance := stat.MeanVariance(base.Samples, nil)
+	mean, variance := logMoments(times)
+	baseMean, baseVariance := logMoments(base)
 	margin := 0.0
 	if a, b := variance/n, baseVariance/m; a+b > 0 {
 		freedom := (a + b) * (a + b) / (a*a/(n-1) + b*b/(m-1))
@@ -86,4 +86,13 @@ func Compare(times, base Series) Verdict {
 		return Slower
 	}
 	return Noisy
+}
+
+// logMoments works on logarithms, since noise multiplies a time: one slow run must not hide a large ratio.
+func logMoments(s Series) (mean, variance float64) {
+	logs := make([]float64, len(s.Samples))
+	for i, sample := range s.Samples {
+		logs[i] = math.Log(sample)
+	}
+	return stat.MeanVariance(logs, nil)
 }

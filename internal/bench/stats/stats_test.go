@@ -1,6 +1,7 @@
 package stats
 
 import (
+	"math"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -32,6 +33,7 @@ func TestSeries(t *testing.T) {
 }
 
 func TestCompare(t *testing.T) {
+	around := func(x float64) Series { return series(math.Exp(x-1), math.Exp(x), math.Exp(x+1)) }
 	for _, c := range []struct {
 		name        string
 		times, base Series
@@ -43,9 +45,10 @@ func TestCompare(t *testing.T) {
 		{"one pair", series(1), series(100), Noisy},
 		{"overlapping", series(1, 3, 2), series(2.5, 1.5, 3.5), Noisy},
 		{"steady but slight", series(100, 100.01, 100.02), series(101, 101.01, 101.02), Noisy},
-		// With a deviation of 1 and three samples a side, the tables put the limit at 2.776 * sqrt(2/3) = 2.267.
-		{"just inside the limit", series(9, 10, 11), series(11.25, 12.25, 13.25), Noisy},
-		{"just outside it", series(9, 10, 11), series(11.28, 12.28, 13.28), Faster},
+		// With logarithms that deviate by 1, and three samples a side, the tables put the limit at 2.776 * sqrt(2/3) = 2.267.
+		{"just inside the limit", around(10), around(12.25), Noisy},
+		{"just outside it", around(10), around(12.28), Faster},
+		{"one slow run", series(2, 2, 2), series(7, 7, 12), Faster},
 	} {
 		if got := Compare(c.times, c.base); got != c.want {
 			t.Errorf("%s: %s, want %s", c.name, got, c.want)

@@ -1,0 +1,116 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/rs/zerolog"
+	"gonum.org/v1/gonum/floats"
+
+	"github.com/lexfs/lexfs/internal/bench/crew"
+	"github.com/lexfs/lexfs/internal/bench/lattice"
+	"github.com/lexfs/lexfs/internal/bench/stage"
+	"github.com/lexfs/lexfs/internal/mountctl"
+	"github.com/lexfs/lexfs/internal/mountctl/report"
+)
+
+const element = 576
+
+// shape gives each rank the block that the flags ask for, or else the usual one.
+func (o options) shape(ranks int, usual ...int64) lattice.Shape {
+	if o.block != nil {
+		usual = o.block
+	}
+	grid := lattice.StandardGrid(ranks)
+	return lattice.Shape{Global: lattice.Tile(usual, grid), Grid: grid, Element: element}
+}
+
+// write is the record of one job, in which all ranks wrote one file.
+type write struct {
+	bytes         int64
+	join, leave   time.Duration
+	span          crew.Span     // until the file was durable
+	before, after []report.Node // around the span
+	asking        []report.Node // straight after those: the difference is what a snapshot itself costs
+}
+
+// write runs a job, calls then while it is still mounted, and verifies the backing file.
+func (o options) write(ctx context.Context, nodes int, shape lattice.Shape, method crew.Method, then func(*stage.Job) error) (w write, err error) {
+	if err := shape.Check(); err != nil {
+		return w, err
+	}
+	st, err := stage.New(ctx, stage.Config{Plan: mountctl.Plan{
+		Binary: o.lexfs, Backing: o.dir, LocalNodes: nodes, Log: log.Level(zerolog.WarnLevel),
+		Flags: slices.Concat([]string{"--memory=32MiB"}, o.flags),
+	}}, 0)
+	if err != nil {
+		return w, err
+	}
+	if err := st.Open("lexfs-scale-"); err != nil {
+		return w, err
+	}
+	defer st.Close()
+	rules, place := st.Path(0, "rules.toml"), st.Crew(shape)
+	if err := os.WriteFile(rules, []byte(shape.Rules()), 0o644); err != nil {
+		return w, err
+	}
+	ranks, err := crew.Start(ctx, place)
+	if err != nil {
+		return w, err
+	}
+	defer ranks.Close()
+	backing := func(rank int) string { return st.Path(place.Node(rank), lattice.FileName) }
+	if _, err := ranks.Do(ctx, crew.Fill, method, backing); err != nil {
+		return w, err
+	}
+
+	began := time.Now()
+	job, err := st.Mount(ctx, "", "--rules="+rules)
+	if err != nil {
+		return w, err
+	}
+	w.bytes, w.join, w.before = shape.Bytes(), time.Since(began), job.Status()
+	w.span, err = ranks.Do(ctx, crew.Store, method, func(rank int) string {
+		return filepath.Join(job.Mounts[place.Node(rank)], method.Name(rank))
+	})
+	w.after, w.asking = job.Status(), job.Status()
+	if err == nil && then != nil {
+		err = then(job)
+	}
+	began = time.Now()
+	_, stopped := job.Stop()
+	w.leave = time.Since(began)
+	if err := errors.Join(err, stopped); err != nil {
+		return w, err
+	}
+	_, err = ranks.Do(ctx, crew.Verify, crew.Raw, backing)
+	return w, err
+}
+
+func (w write) rate() float64 { return float64(w.bytes) / 1e6 / w.span.Wall.Seconds() }
+
+// messages is how many each node sent for the write.
+func (w write) messages() []float64 {
+	return minus(minus(each(w.after, sent), each(w.before, sent)), minus(each(w.asking, sent), each(w.after, sent)))
+}
+
+func sent(n report.Node) int64        { return n.Wire.MessagesSent }
+func connections(n report.Node) int64 { return n.Wire.Connections }
+func peakRSS(n report.Node) int64     { return n.PeakRSS }
+func buffers(n report.Node) int64     { return n.Shuffle.MemoryUsed }
+func cpu(n report.Node) int64         { return int64(n.CPU) }
+
+// each gives a figure of every node, by index.
+func each(nodes []report.Node, figure func(report.Node) int64) []float64 {
+	figures := make([]float64, nodes[0].Nodes)
+	for _, n := range nodes {
+		figures[n.Node] = float64(figure(n))
+	}
+	return figures
+}
+
+func minus(a, b []float64) []float64 { return floats.SubTo(make([]float64, len(a)), a, b) }
