@@ -76,10 +76,11 @@ func identify(c *mountctl.Config, given func(flag string) bool, nodelist string)
 	if !launched {
 		id = site.Identity{Job: os.Getenv("SLURM_JOB_ID"), Node: -1}
 	}
-	if nodelist != "" {
+	if given("nodelist") {
 		host, _ := os.Hostname() // an empty name is in no list
 		var err error
-		if id.Node, id.Nodes, err = site.FromNodelist(nodelist, cmp.Or(os.Getenv("SLURMD_NODENAME"), host)); err != nil && !(given("node") && id.Nodes > 0) {
+		id.Node, id.Nodes, err = site.FromNodelist(nodelist, cmp.Or(os.Getenv("SLURMD_NODENAME"), host))
+		if err != nil && (!given("node") || id.Nodes == 0) {
 			return exit.Errorf(exit.Usage, "--nodelist: %w", err)
 		}
 	}

@@ -43,7 +43,7 @@ func newJob(t *testing.T, files, stateDir string) job {
 	must(t, err)
 	j.Journal, err = attempt.OpenJournal(j.files, 0)
 	must(t, err)
-	t.Cleanup(func() { must(t, errors.Join(j.Close(), attempt.Close())) })
+	t.Cleanup(func() { must(t, errors.Join(j.Close(false), attempt.Close())) })
 	return j
 }
 
@@ -100,7 +100,7 @@ func TestRecordsAreFoundFromAboveAndBelow(t *testing.T) {
 	if !strings.Contains(files["a/b/flying"].Reason, "job 41 is running") || !strings.Contains(files["failed"].Reason, "no space left") {
 		t.Errorf("the reasons are %+v", files)
 	}
-	must(t, j.Close())
+	must(t, j.Close(false))
 	if files := j.expect(Options{}, ".", want); !strings.Contains(files["a/b/flying"].Reason, "job 41 ended") {
 		t.Errorf("the reasons are %+v", files)
 	}
@@ -128,7 +128,7 @@ func TestCheckpoints(t *testing.T) {
 	next, again := partial.Name("41", "c.3"), partial.Name("41", "c.2")
 	j.write(next, "half")
 	j.write(again, "half")
-	must(t, j.Close())
+	must(t, j.Close(false))
 
 	j.expect(Options{}, ".", map[string]Status{"c.1": Complete, "c.2": Complete, again: Incomplete, "c.3": Incomplete})
 	j.expect(Options{}, "c.2", map[string]Status{"c.2": Complete})
