@@ -44,7 +44,7 @@ func (m *Mount) Stat(path string) (unix.Stat_t, error) {
 		if err != nil {
 			return st, m.explain(path, err)
 		}
-		if found.Exists && !(real && found.Published) {
+		if found.Exists && (!real || !found.Published) {
 			return m.attributes(name, found), nil
 		}
 	}

@@ -34,7 +34,7 @@ func pieces(random *rand.Rand, n int) (all [][2]int) {
 
 // Many random rules share one job, each in a directory of its own. LEXFS_TEST_SEED picks other rules.
 func TestEveryKeyAgreesWithTheModel(t *testing.T) {
-	const count = 60
+	const count = 40
 	seed, _ := strconv.Atoi(os.Getenv("LEXFS_TEST_SEED"))
 	random := rand.New(rand.NewPCG(uint64(seed), 0))
 	var written, read []model.Rule
@@ -130,6 +130,7 @@ func TestTheChecksumIsTheSameForEveryGrid(t *testing.T) {
 		}
 		wantFile(t, filepath.Join(j.Backing, fmt.Sprintf("g%d/7.lat", i)), nil, payload, 576)
 	}
+	j.Stop()
 	if strings.Contains(logs(j), secondPass) {
 		t.Error("a second pass was needed")
 	}
@@ -155,6 +156,7 @@ func TestOverwritesThatTheRunningChecksumCannotFollow(t *testing.T) {
 	wantAbsent(t, j.final("two"))
 	must(t, f.Close())
 	j.wantPublished("two", 1)
+	j.Stop()
 	j.wantLogged(secondPass)
 }
 

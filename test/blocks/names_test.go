@@ -217,11 +217,12 @@ func TestRestartingFromOldPerRankFiles(t *testing.T) {
 	if _, err := os.ReadFile(j.path("x", 2)); err == nil {
 		t.Error("a block was read although it could mean two things")
 	}
-	j.wantLogged("both b.x.2 and x.lat exist")
 
 	j.remove("x", 0, 1, 2, 3)
 	j.wantPublished("x", 2)
 	wantBytes(t, j.path("x", 2), j.block(2, 2))
+	j.Stop()
+	j.wantLogged("both b.x.2 and x.lat exist")
 }
 
 func TestOverANetworkFilesystem(t *testing.T) {
