@@ -80,7 +80,7 @@ func identify(c *mountctl.Config, given func(flag string) bool, nodelist string)
 		host, _ := os.Hostname() // an empty name is in no list
 		var err error
 		id.Node, id.Nodes, err = site.FromNodelist(nodelist, cmp.Or(os.Getenv("SLURMD_NODENAME"), host))
-		if err != nil && (!given("node") || id.Nodes == 0) {
+		if err != nil {
 			return exit.Errorf(exit.Usage, "--nodelist: %w", err)
 		}
 	}
