@@ -93,18 +93,13 @@ static struct file *open_on_lexfs(const char *name, int amode, int64_t *inode) {
 }
 
 /* ROMIO's data sieving writes back the bytes between a rank's runs, under a lock that the interposer does
- * not take. It could undo other ranks' writes, so it stays off for the calls that the library serves. */
-static MPI_Info without_sieving(MPI_Info info) {
-  MPI_Info copy = mpi.no_info;
-  if (info == mpi.no_info) mpi.Info_create(&copy);
-  else mpi.Info_dup(info, &copy);
-  mpi.Info_set(copy, "romio_ds_write", "disable");
-  return copy;
-}
-
+ * not take. It could undo other ranks' writes, so it stays off for the calls that the library serves. The
+ * hint goes with every view, since Open MPI does not pass MPI_File_set_info on to ROMIO. */
 static int forward_without_sieving(struct call *c, int info_index) {
-  if ((MPI_Info)c->arg[info_index] == mpi.no_info) return forward(c);
-  MPI_Info info = without_sieving((MPI_Info)c->arg[info_index]);
+  MPI_Info given = (MPI_Info)c->arg[info_index], info = mpi.no_info;
+  if (given == mpi.no_info) mpi.Info_create(&info);
+  else mpi.Info_dup(given, &info);
+  mpi.Info_set(info, "romio_ds_write", "disable");
   c->arg[info_index] = (word)info;
   int rc = forward(c);
   mpi.Info_free(&info);
@@ -134,9 +129,6 @@ int on_open(struct call *c) {
   f->handle = *(MPI_File *)c->arg[4];
   f->ranks = ranks;
   mpi.Comm_rank(comm, &f->rank);
-  MPI_Info info = without_sieving(mpi.no_info);
-  mpi.File_set_info(f->handle, info);
-  mpi.Info_free(&info);
 
   pthread_mutex_lock(&files_lock);
   f->next = files;

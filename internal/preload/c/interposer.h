@@ -32,7 +32,7 @@
 #define MPI_FUNCTIONS(X)                                                                          \
   X(Comm_dup) X(Comm_free) X(Comm_rank) X(Comm_size) X(Iallreduce) X(Test)                        \
   X(File_call_errhandler) X(File_get_atomicity) X(File_get_position) X(File_get_view)             \
-  X(File_seek) X(File_set_info) X(Info_create) X(Info_dup) X(Info_free) X(Info_set)               \
+  X(File_seek) X(Info_create) X(Info_dup) X(Info_free) X(Info_set)                                \
   X(Status_set_cancelled) X(Status_set_elements_x) X(Type_free) X(Type_get_contents)              \
   X(Type_get_envelope) X(Type_get_extent_x) X(Type_get_true_extent_x) X(Type_size_x)              \
   MPI4_FUNCTIONS(X)
