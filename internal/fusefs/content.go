@@ -132,6 +132,4 @@ func (f *passthrough) Flush() error {
 
 func (f *passthrough) Abandon() error { return f.Flush() }
 func (f *passthrough) Sync() error    { return f.checked(f.File.Sync()) }
-
-// Release may be the first to learn that a mapping's last pages were not stored.
 func (f *passthrough) Release() error { return errors.Join(f.Flush(), f.Close()) }

@@ -36,11 +36,14 @@ func (fs *filesystem) Writev(_ <-chan struct{}, in *fuse.WriteIn, data [][]byte)
 	} else {
 		err = h.content.Write(view, off, p)
 	}
-	if err == nil && h.interposed.Load() { // under session, nothing else orders one MPI call after another
-		err = h.content.Deliver()
-	}
-	if err == nil && int(in.Flags)&^h.flags&unix.O_DSYNC != 0 { // pwritev2 asks it of one write
+	switch {
+	case err != nil:
+	case int(in.Flags)&^h.flags&unix.O_DSYNC != 0: // pwritev2 asks it of one write
 		err = h.content.Sync()
+	case h.interposed.Load(): // under session, nothing else orders one MPI call after another
+		err = h.content.Deliver()
+	case in.WriteFlags&fuse.WRITE_CACHE != 0: // a mapping's pages, which no close need follow
+		err = h.content.Flush()
 	}
 	if err != nil {
 		return 0, fs.status(err)

@@ -46,3 +46,10 @@ func (fs *filesystem) setLock(in *fuse.LkIn, set func(locks.Key, locks.Lock) err
 	}
 	return fs.status(err)
 }
+
+// deliverIfLocked precedes a close's dropping of locks, which may guard what another descriptor wrote.
+func (fs *filesystem) deliverIfLocked(h *handle) {
+	if fs.Locks.Taken(h.key) {
+		_ = h.content.Deliver() // as in setLock
+	}
+}

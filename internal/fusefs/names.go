@@ -201,10 +201,11 @@ func (fs *filesystem) Unlink(_ <-chan struct{}, in *fuse.InHeader, name string) 
 		if err := fs.Blocks.Settle(path); err != nil {
 			return err
 		}
-		if err := fs.Node.Unlink(path); err != nil {
-			return err
+		err := fs.Node.Unlink(path)
+		if _, final := fs.Rules.MatchFile(path); final && err == nil {
+			err = fs.Blocks.Removed(path)
 		}
-		return fs.Blocks.Removed(path)
+		return err
 	})
 }
 

@@ -10,9 +10,10 @@ import (
 	"github.com/lexfs/lexfs/internal/shuffle"
 )
 
-// openFlags keeps the flags that mean something below. O_APPEND comes again with each write.
+// openFlags keeps the flags that mean something below. O_APPEND comes again with each write, but a
+// passthrough file needs it from the start: a GlusterFS server hears of it only then.
 func openFlags(flags uint32) int {
-	return int(flags) & (unix.O_ACCMODE | unix.O_CREAT | unix.O_EXCL | unix.O_TRUNC | unix.O_SYNC)
+	return int(flags) & (unix.O_ACCMODE | unix.O_CREAT | unix.O_EXCL | unix.O_TRUNC | unix.O_SYNC | unix.O_APPEND)
 }
 
 // kernelFlags chooses between direct I/O and the page cache, which would cut an append in two at a
@@ -54,7 +55,8 @@ func (fs *filesystem) openOrdinary(h *handle, path string, k kind, mode uint32) 
 		return err
 	}
 	flags, described := h.flags, false
-	if flags&(unix.O_ACCMODE|unix.O_TRUNC) != unix.O_RDONLY && flags&unix.O_EXCL == 0 {
+	// O_CREAT comes only for a name that was just found absent.
+	if flags&(unix.O_ACCMODE|unix.O_TRUNC) != unix.O_RDONLY && flags&unix.O_CREAT == 0 {
 		h.payload, described = fs.Blocks.Described(path)
 	}
 	if described && flags&unix.O_TRUNC != 0 {
@@ -86,7 +88,8 @@ func (fs *filesystem) openOrdinary(h *handle, path string, k kind, mode uint32) 
 	if err != nil {
 		return errors.Join(err, f.Close())
 	}
-	h.content, h.key.Ino = &passthrough{File: f, report: func(err error) { fs.Node.Report(path, err) }}, st.Ino
+	h.content = &passthrough{File: f, appending: flags&unix.O_APPEND != 0, report: func(err error) { fs.Node.Report(path, err) }}
+	h.key.Ino = st.Ino
 	return nil
 }
 
@@ -122,7 +125,7 @@ func (fs *filesystem) adopt(n *inode, h *handle, flags uint32, out *fuse.OpenOut
 func (fs *filesystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
 	n, path, other := fs.inodes.borrow(in.NodeId)
 	flags := openFlags(in.Flags)
-	h, err := fs.openedAhead(in.Pid, path, flags)
+	h, err := fs.openedAhead(in.Pid, path, flags, other)
 	if h == nil && err == nil && flags&unix.O_TRUNC != 0 {
 		err = fs.stillNamed(other, path)
 	}
@@ -199,8 +202,8 @@ func (fs *filesystem) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 	} else {
 		err = h.content.Flush()
 	}
-	// Locks go after the bytes that they guard. A dead home has dropped them already.
-	_ = fs.Locks.Flush(h.key, h.fh, in.LockOwner)
+	fs.deliverIfLocked(h)
+	_ = fs.Locks.Flush(h.key, h.fh, in.LockOwner) // a dead home has dropped them already
 	return fs.status(err)
 }
 
@@ -210,9 +213,7 @@ func (fs *filesystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
 }
 
 func (fs *filesystem) release(h *handle) {
-	if h.unflushed.Load() { // a mapping was written after the close
-		_ = h.content.Flush() // as in discard
-	}
+	fs.deliverIfLocked(h)
 	_ = fs.Locks.Release(h.key, h.fh) // as in Flush
 	fs.inodes.detach(h)
 	fs.discard(h)

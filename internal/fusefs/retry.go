@@ -80,13 +80,14 @@ func (fs *filesystem) openAhead(thread uint32, path string) error {
 	return nil
 }
 
-// openedAhead returns the handle that the lookup opened for this open, if it did.
-func (fs *filesystem) openedAhead(thread uint32, path string, flags int) (*handle, error) {
+// openedAhead returns the handle that the lookup opened for this open, if it did. It must be of the same
+// file as the inode's other handle, if there is one.
+func (fs *filesystem) openedAhead(thread uint32, path string, flags int, other *handle) (*handle, error) {
 	r := fs.retries.take(thread)
 	if r == nil || r.handle == nil {
 		return nil, nil
 	}
-	if r.path != path || r.flags != flags {
+	if r.path != path || r.flags != flags || other != nil && other.key != r.handle.key {
 		fs.discard(r.handle)
 		return nil, nil
 	}

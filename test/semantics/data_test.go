@@ -98,7 +98,7 @@ func TestSparseFilesPast4GiB(t *testing.T) {
 // TestFallocate repeats each call on a plain file, which says what must come of it.
 func TestFallocate(t *testing.T) {
 	job := start(t, 3)
-	plain := create(t, filepath.Join(t.TempDir(), "plain"))
+	plain := create(t, filepath.Join(job.Backing, "plain"))
 	writer, allocator := create(t, job.Path(0, "file")), create(t, job.Path(1, "file"))
 	reader := open(t, job.Path(2, "file"), os.O_RDONLY)
 	for i, call := range []struct {

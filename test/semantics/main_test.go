@@ -28,7 +28,7 @@ const extent = 64 << 10
 
 var (
 	gluster = flag.Bool("gluster", false, "give each node its own GlusterFS client")
-	seeds   = flag.Uint64("seeds", 12, "how many histories to check against the model")
+	seeds   = flag.Uint64("seeds", 30, "how many histories to check against the model")
 )
 
 // roles are what the test binary can do as a child. Each prints "ready" when it has, and then waits to be killed.

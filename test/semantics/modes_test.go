@@ -33,15 +33,15 @@ func TestSession(t *testing.T) {
 		fileHolds(t, filepath.Join(job.Backing, "lattice"), want)
 	})
 	for name, publish := range map[string]func(*os.File) error{
-		"close":  (*os.File).Close,
-		"fsync":  (*os.File).Sync,
+		"close": (*os.File).Close,
+		"fsync": (*os.File).Sync,
+		"closing another descriptor of a locked file": func(f *os.File) error { return open(t, f.Name(), os.O_RDONLY).Close() },
 		"unlock": func(f *os.File) error { return try(f, unix.F_UNLCK, 0, 0) },
 	} {
 		t.Run(name+" orders overlapping writes", func(t *testing.T) {
 			first, second := create(t, job.Path(0, name)), create(t, job.Path(1, name))
 			must(t, try(first, unix.F_WRLCK, 0, 0))
 			put(t, first, 0, []byte("filled"))
-			fileHolds(t, first.Name(), []byte("filled"))
 			must(t, publish(first))
 			holds(t, second, []byte("filled"))
 			put(t, second, 0, []byte("data"))
@@ -49,6 +49,17 @@ func TestSession(t *testing.T) {
 			fileHolds(t, job.Path(2, name), []byte("dataed"))
 		})
 	}
+	t.Run("a node reads its own writes", func(t *testing.T) {
+		put(t, create(t, job.Path(0, "own")), 0, []byte("batched"))
+		fileHolds(t, job.Path(0, "own"), []byte("batched"))
+	})
+	t.Run("the interposer's writes need no close", func(t *testing.T) {
+		first, second := create(t, job.Path(0, "viewed")), create(t, job.Path(1, "viewed"))
+		must(t, setView(first, tagRun, 0, 100), setView(second))
+		put(t, first, 0, []byte("filled"))
+		put(t, second, 0, []byte("data"))
+		holds(t, first, []byte("dataed"))
+	})
 	t.Run("a rename collects batches", func(t *testing.T) {
 		put(t, create(t, job.Path(0, "draft")), 0, []byte("batched"))
 		must(t, os.Rename(job.Path(1, "draft"), job.Path(1, "final")))
@@ -106,5 +117,18 @@ func TestKilledWriterLeavesItsFileInterrupted(t *testing.T) {
 		if r := jobtest.Lexfs(t, "check", filepath.Join(job.Backing, name)); !strings.Contains(r.Stdout, want) {
 			t.Errorf("%s should be %s: %s%s", name, want, r.Stdout, r.Stderr)
 		}
+	}
+}
+
+func TestFailedPassthroughWriteFailsTheJob(t *testing.T) {
+	jobtest.NeedRoot(t)
+	small := t.TempDir()
+	must(t, unix.Mount("none", small, "tmpfs", 0, "size=1m"))
+	t.Cleanup(func() { must(t, unix.Unmount(small, unix.MNT_DETACH)) })
+	job := jobtest.Start(t, jobtest.Options{Backing: []string{small}, Flags: []string{"--rules", rulesFile(t, `passthrough = ["*.log"]`)}})
+	refused(t, "too much", os.WriteFile(job.Path(0, "full.log"), make([]byte, 2<<20), 0o644), unix.ENOSPC)
+	must(t, os.Truncate(job.Path(0, "full.log"), 0))
+	if r := job.End()[0]; r.Code != 1 || !strings.Contains(r.Stderr, "full.log") {
+		t.Errorf("the daemon exited with status %d", r.Code)
 	}
 }

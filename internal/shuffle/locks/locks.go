@@ -126,6 +126,13 @@ func (t *Table) Test(k Key, l Lock) (Lock, error) {
 	return wire.Ask[request, Lock](t.wire, t.home(k), methodTest, request{Key: k, Lock: l})
 }
 
+// Taken reports whether anyone on this node may hold a lock on the file. It sends no message.
+func (t *Table) Taken(k Key) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return len(t.taken[k]) > 0
+}
+
 // Flush is for each close of a descriptor. It drops the closing process's fcntl locks on the file, and
 // warns the home that the handle's other locks may be about to go.
 func (t *Table) Flush(k Key, handle, owner uint64) error {
