@@ -50,6 +50,7 @@ func (f *daemonFlags) add(cmd *cobra.Command) {
 	s.Var((*size.Flag)(&c.Striping.Size), "stripe-size", "stripe size of new files on Lustre (default: the extent)")
 	s.StringVar(&c.Striping.Pool, "stripe-pool", "", "the OST pool `NAME` of new files on Lustre (default: the directory's)")
 	s.BoolVar(&c.Striping.Keep, "keep-striping", false, "give new files on Lustre their directory's layout")
+	s.BoolVar(&c.AllowRoot, "allow-root", false, "let root into the mount, and so Slurm on your behalf; needs user_allow_other in /etc/fuse.conf")
 	s.StringVar(&f.metrics, "metrics", "", "serve Prometheus metrics at `ADDR`, as PORT (on loopback) or HOST:PORT; {node} stands for the node's index")
 	s.BoolVar(&f.pprof, "pprof", false, "serve Go profiles beside the metrics")
 	allowEnv(s)

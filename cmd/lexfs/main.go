@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 	"time"
 
@@ -14,6 +15,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/mountctl"
 )
 
 // commands has an entry from each command's file.
@@ -24,7 +26,14 @@ type quietExit int
 
 func (q quietExit) Error() string { return fmt.Sprintf("exit status %d", int(q)) }
 
-func main() { os.Exit(execute(os.Args[1:])) }
+func main() {
+	if filepath.Base(os.Args[0]) == "srun" {
+		err := mountctl.Srun(os.Args[1:])
+		fmt.Fprintln(os.Stderr, "lexfs:", err)
+		os.Exit(exit.Code(err))
+	}
+	os.Exit(execute(os.Args[1:]))
+}
 
 func execute(args []string) int {
 	root := newRoot()

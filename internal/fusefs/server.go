@@ -41,6 +41,7 @@ type Config struct {
 	Backing    *backing.Dir
 	Rules      *rules.Rules // may be nil
 	Blocks     *checkpoint.Mount
+	AllowRoot  bool // see guarded
 	// Control answers a client's Control call. Its context ends if the client goes away.
 	Control func(ctx context.Context, request []byte) []byte
 	Log     zerolog.Logger
@@ -61,7 +62,12 @@ func Mount(c Config) (*Server, error) {
 	if err != nil {
 		return nil, exit.Errorf(exit.Unable, "cannot mount at %s: %w", c.Mountpoint, err)
 	}
-	server, err := fuse.NewServer(fs, fs.Mountpoint, &fuse.MountOptions{
+	var served fuse.RawFileSystem = fs
+	if c.AllowRoot {
+		served = guarded{fs, uint32(os.Geteuid())}
+	}
+	server, err := fuse.NewServer(served, fs.Mountpoint, &fuse.MountOptions{
+		AllowOther:              c.AllowRoot,
 		Name:                    subtype,
 		FsName:                  subtype,
 		DirectMount:             os.Geteuid() == 0,

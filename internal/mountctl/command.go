@@ -31,6 +31,7 @@ const alarmGrace = 2 * time.Second
 // Command prepares a command to run in the job, with env added to this program's environment.
 func (j *Job) Command(args []string, env ...string) *exec.Cmd {
 	cmd := Direct(j.Dir, args, env...)
+	j.throughStandIn(cmd)
 	// An inherited directory would lie under the mount. Entered again by name, it lies in it.
 	if j.workDir != "" && slices.ContainsFunc(j.Mounts, func(mount string) bool { return within(resolve(j.workDir), resolve(mount)) }) {
 		cmd.Dir = j.workDir

@@ -65,7 +65,7 @@ type Config struct {
 	Consistency                string // posix or session
 	Drain                      string // close or background
 	Rules                      *rules.Rules
-	Encrypt                    bool
+	Encrypt, AllowRoot         bool
 	PeerTimeout, JoinTimeout   time.Duration
 	Striping                   lustre.Striping // Nodes, Extent and Log are filled in
 	Log                        zerolog.Logger

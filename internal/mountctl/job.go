@@ -51,6 +51,7 @@ type Job struct {
 	plan     Plan
 	run      string // tells this job's daemons from any others with its id
 	workDir  string
+	srun     string         // the stand-in, if the job needs one
 	launcher *site.Launcher // nil for daemons on this machine
 	children []*child       // by node, or the launcher alone
 	undo     []func()
@@ -68,6 +69,9 @@ func Start(ctx context.Context, p Plan) (*Job, error) {
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
 	err := j.settle()
+	if err == nil {
+		err = j.standInForSrun()
+	}
 	if err == nil {
 		err = j.launch(fail)
 	}

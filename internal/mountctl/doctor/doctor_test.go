@@ -17,7 +17,7 @@ func TestJudgements(t *testing.T) {
 		return func(e *exam) { e.judgeMemory(limit, true, budget) }
 	}
 	slurm := func(installed bool, lines ...string) func(*exam) {
-		return func(e *exam) { e.judgeSlurm(strings.Join(lines, "\n"), installed) }
+		return func(e *exam) { e.judgeSlurm(strings.Join(lines, "\n"), installed, true) }
 	}
 	const ours, theirs = "Prolog       = /usr/libexec/lexfs/slurm-prolog", "Prolog[0] = /etc/slurm/prolog"
 	for name, c := range map[string]struct {
@@ -37,6 +37,7 @@ func TestJudgements(t *testing.T) {
 		"a prolog that may call it": {slurm(true, theirs, "PrologFlags = Serial"), "PrologFlags=Alloc"},
 		"no use for the prolog":     {slurm(false, theirs, "PrologFlags = (null)"), ""},
 		"private mounts":            {slurm(true, ours, "PrologFlags = Alloc", "JobContainerType = job_container/tmpfs"), "Shared=true"},
+		"root is kept out":          {func(e *exam) { e.judgeSlurm(ours+"\nPrologFlags = Alloc", true, false) }, "user_allow_other"},
 		"an old Slurm":              {slurm(false, "SLURM_VERSION = 20.02.7"), "--launcher"},
 		"a hasty kill":              {slurm(false, "KillWait = 5 sec"), "--signal"},
 	} {

@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -30,6 +31,8 @@ func (e *exam) scheduler(context.Context) {
 	}
 }
 
+var allowsOther = regexp.MustCompile(`(?m)^\s*user_allow_other`)
+
 func (e *exam) slurm(ctx context.Context) {
 	if !hasSlurm() {
 		return
@@ -40,7 +43,7 @@ func (e *exam) slurm(ctx context.Context) {
 		return
 	}
 	_, err = os.Stat("/etc/lexfs/lexfs.env")
-	e.judgeSlurm(config, err == nil)
+	e.judgeSlurm(config, err == nil, allowsOther.MatchString(contents("/etc/fuse.conf")))
 }
 
 // hasSlurm leaves out a distribution's Slurm that was never set up, whose
@@ -60,7 +63,7 @@ func hasSlurm() bool {
 
 // judgeSlurm reads the output of scontrol show config. A site that installed the
 // package may call lexfs's prolog from its own.
-func (e *exam) judgeSlurm(config string, installed bool) {
+func (e *exam) judgeSlurm(config string, installed, allowRoot bool) {
 	get := func(key string) string { return setting(config, key, "=") }
 	var year, month int
 	if _, err := fmt.Sscanf(get("SLURM_VERSION"), "%d.%d", &year, &month); err == nil && year*100+month < 2011 {
@@ -77,6 +80,10 @@ func (e *exam) judgeSlurm(config string, installed bool) {
 			"Ask the administrators to set PrologFlags=Alloc in slurm.conf. lexfs run needs no prolog")
 	default:
 		e.ok("PrologFlags=Alloc is not set, which only --comment=lexfs: needs; use lexfs run")
+	}
+	if inUse && !allowRoot {
+		e.warn("Slurm cannot start tasks or open their output inside the prolog's mount",
+			"Ask the administrators to add user_allow_other to /etc/fuse.conf, or use lexfs run")
 	}
 	if inUse && strings.Contains(get("JobContainerType"), "tmpfs") {
 		e.warn("job_container/tmpfs may hide the prolog's mount from the job",

@@ -41,6 +41,9 @@ func writes(c shuffle.Counters) string {
 }
 
 func reads(c shuffle.Counters) string {
+	if c.Reads == 0 {
+		return "none"
+	}
 	return calls("read", c.Reads, c.BytesRead) + " from " + calls("load", c.Loads, c.BytesLoaded)
 }
 
