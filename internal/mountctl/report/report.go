@@ -95,7 +95,27 @@ func sumFiles(nodes []Node) []File {
 		}
 	}
 	slices.SortStableFunc(files, func(a, b File) int { return a.First.Compare(b.First) })
-	return files
+	return joinReadings(files)
+}
+
+// joinReadings gives one entry to a file that ranks read one after another,
+// although each opening has an id of its own. Each writing keeps its entry.
+func joinReadings(files []File) []File {
+	joined, reading := files[:0], map[string]int{}
+	for _, f := range files {
+		i, ok := reading[f.Path]
+		switch {
+		case f.WritesIn > 0:
+			delete(reading, f.Path)
+		case ok:
+			joined[i].add(f.FileStats)
+			continue
+		default:
+			reading[f.Path] = len(joined)
+		}
+		joined = append(joined, f)
+	}
+	return joined
 }
 
 func (f *File) add(share shuffle.FileStats) {

@@ -49,6 +49,21 @@ func TestSummaryAddsUpTheNodes(t *testing.T) {
 	}
 }
 
+func TestReadingsShareALineUntilTheFileIsWritten(t *testing.T) {
+	read, written := shuffle.Counters{Reads: 1, BytesRead: mib}, shuffle.Counters{WritesIn: 1, BytesIn: mib}
+	nodes := job("f", read, read, written, written, read)
+	for i := range nodes {
+		nodes[i].Shuffle.Files[0].ID = uint64(i)
+	}
+	var got []int64
+	for _, f := range Sum(nodes).Files {
+		got = append(got, f.Reads)
+	}
+	if want := []int64{2, 0, 0, 1}; !slices.Equal(got, want) {
+		t.Errorf("the entries have %v reads, want %v", got, want)
+	}
+}
+
 func TestAdvice(t *testing.T) {
 	all := []string{"--mpi", "in a rule", "--memory", "passthrough"}
 	for name, c := range map[string]struct {
