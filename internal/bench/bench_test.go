@@ -3,6 +3,7 @@ package bench_test
 import (
 	"encoding/json"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -102,6 +103,17 @@ while [ $i -lt $n ]; do PMI_RANK=$i PMI_SIZE=$n "$@" & i=$((i+1)); done; wait`
 	if r.Simulated || len(r.Scales) != 2 || r.Scales[0].Nodes != 1 || r.Scales[0].Bytes*2 != r.Scales[1].Bytes || r.Failed() {
 		t.Errorf("%+v", r)
 	}
+}
+
+func TestAWayThatFailsHasNoFigures(t *testing.T) {
+	dir := t.TempDir()
+	cmd := exec.Command("sh", slices.Concat([]string{"-c", `ulimit -f 16; exec "$@"`, "sh", jobtest.Binary(t), "bench", dir, "--ways", "raw,strided"}, tiny)...)
+	cmd.Env = jobtest.Env()
+	got := jobtest.Spawn(t, cmd).Wait()
+	if got.Code != 1 || strings.Count(got.Stdout, "file too large") != 2 || strings.Contains(got.Stdout, "MB/s") {
+		t.Errorf("status %d:\n%s", got.Code, got.Stdout)
+	}
+	expectEmpty(t, dir)
 }
 
 func TestASignalLeavesNothing(t *testing.T) {

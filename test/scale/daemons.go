@@ -25,7 +25,7 @@ const mebibyte = 1 << 20
 // daemons has one rank on each node write its block of one file, in jobs of each size.
 func (o options) daemons(ctx context.Context) (page.Page, error) {
 	busy := page.Section{Title: "Writing one file: for each daemon, mean/greatest",
-		Table: [][]string{{"daemons", "join s", "leave s", "MB/s", "messages", "connections", "peak RSS MiB"}}}
+		Table: [][]string{{"daemons", "join s", "leave s", "MB/s", "CPU s", "messages", "connections", "peak RSS MiB"}}}
 	idle := page.Section{Title: fmt.Sprintf("Idle for %v, from %v after the write: for each daemon, mean/greatest", o.idle, o.settle),
 		Table: [][]string{{"daemons", "% of a core", "messages/s", "connections", "buffers MiB", "RSS MiB"}}}
 	var writes []write
@@ -40,11 +40,11 @@ func (o options) daemons(ctx context.Context) (page.Page, error) {
 			return err
 		})
 		if err != nil {
-			return page.Page{}, err
+			return page.Page{Sections: []page.Section{busy, idle}, Verdict: fmt.Sprintf("The job of %d failed.", nodes)}, err
 		}
 		writes = append(writes, w)
 		busy.Table = append(busy.Table, []string{fmt.Sprint(nodes), stats.Round(w.join.Seconds()), stats.Round(w.leave.Seconds()), stats.Round(w.rate()),
-			spread(w.messages(), 1), spread(each(w.after, connections), 1), spread(each(w.after, peakRSS), mebibyte)})
+			spread(w.cpu(), 1e9), spread(w.messages(), 1), spread(each(w.after, connections), 1), spread(each(w.after, peakRSS), mebibyte)})
 	}
 	costs, err := o.costs(ctx, writes)
 	if err != nil {

@@ -7,6 +7,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/signal"
@@ -26,6 +27,7 @@ type options struct {
 	flags      []string
 	block      []int64
 	repeat     int
+	patience   time.Duration
 
 	nodes        []int
 	settle, idle time.Duration
@@ -58,6 +60,7 @@ func run() error {
 	pflag.StringArrayVar(&o.flags, "flag", nil, "a flag for the daemons, after --memory=32MiB; may be repeated")
 	pflag.Int64SliceVar(&o.block, "block", nil, "sites of 576 bytes in a rank's block (default 8,8,16,16, or 8,8,16,64 for tenfold)")
 	pflag.IntVar(&o.repeat, "repeat", 3, "samples of each rate and cost")
+	pflag.DurationVar(&o.patience, "peer-timeout", 0, "raise this if the cores starve a daemon; it slows heartbeats too (default: the daemons' own)")
 	pflag.IntSliceVar(&o.nodes, "nodes", []int{4, 8, 16, 32, 64, 128}, "daemons: the sizes of job")
 	pflag.DurationVar(&o.settle, "settle", 15*time.Second, "daemons: the wait between the write and the idle time")
 	pflag.DurationVar(&o.idle, "idle", 20*time.Second, "daemons: how long to watch them idle")
@@ -78,10 +81,10 @@ func run() error {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 	defer stop()
 	result, err := experiment(o, ctx)
-	if err != nil {
-		return err
+	if len(result.Sections) > 0 { // what was measured before a failure still holds
+		err = errors.Join(err, result.WriteText(os.Stdout))
 	}
-	return result.WriteText(os.Stdout)
+	return err
 }
 
 var log = zerolog.New(zerolog.ConsoleWriter{Out: os.Stderr, TimeFormat: time.TimeOnly, NoColor: true}).With().Timestamp().Logger()

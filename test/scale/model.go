@@ -34,7 +34,7 @@ func (o options) costs(ctx context.Context, writes []write) (c costs, err error)
 			if err != nil {
 				return c, err
 			}
-			seconds[i].Add(w.span.CPU.Seconds() + floats.Sum(minus(each(w.after, cpu), each(w.before, cpu)))/1e9)
+			seconds[i].Add(w.span.CPU.Seconds() + floats.Sum(w.cpu())/1e9)
 			messages[i].Add(floats.Sum(w.messages()))
 		}
 	}
@@ -121,7 +121,7 @@ func (m machine) model(c costs) page.Page {
 			{Title: "A MODEL, not a measurement: real nodes with 8 ranks of 151 MB each", Table: table},
 		},
 		Verdict: fmt.Sprintf("The model assumes %g cores, a link of %g MB/s and storage of %g MB/s for each node, and %.0f MB/s for the filesystem.\n"+
-			"It leaves out network latency and congestion, and locks in the filesystem. RSS is a straight line through the measured jobs.",
+			"It leaves out network latency and congestion, and locks in the filesystem. RSS is a straight line through the measured jobs, at their --memory.",
 			m.cores, m.link, m.storage, m.filesystem),
 	}
 }

@@ -44,7 +44,7 @@ func (o options) write(ctx context.Context, nodes int, shape lattice.Shape, meth
 		return w, err
 	}
 	st, err := stage.New(ctx, stage.Config{Plan: mountctl.Plan{
-		Binary: o.lexfs, Backing: o.dir, LocalNodes: nodes, Log: log.Level(zerolog.WarnLevel),
+		Binary: o.lexfs, Backing: o.dir, LocalNodes: nodes, PeerTimeout: o.patience, Log: log.Level(zerolog.WarnLevel),
 		Flags: slices.Concat([]string{"--memory=32MiB"}, o.flags),
 	}}, 0)
 	if err != nil {
@@ -92,6 +92,9 @@ func (o options) write(ctx context.Context, nodes int, shape lattice.Shape, meth
 }
 
 func (w write) rate() float64 { return float64(w.bytes) / 1e6 / w.span.Wall.Seconds() }
+
+// cpu is the nanoseconds that each daemon spent on the write.
+func (w write) cpu() []float64 { return minus(each(w.after, cpu), each(w.before, cpu)) }
 
 // messages is how many each node sent for the write.
 func (w write) messages() []float64 {

@@ -61,7 +61,7 @@ func (s *Side) add(t timing, written int64) {
 	s.Durable.Add((t.job + t.sync).Seconds())
 	s.Total.Add((t.job + t.sync + t.mounting).Seconds())
 	s.CPU.Add(t.cpu.Seconds())
-	if written > 0 {
+	if written >= 1e6 { // with less, the figure would be that of starting processes
 		s.CPUPerGB.Add(t.cpu.Seconds() / (float64(written) / 1e9))
 	}
 }

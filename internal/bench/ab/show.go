@@ -80,7 +80,7 @@ func (r *Result) verdict() string {
 	times := fmt.Sprintf("%s s against %s s directly, %.2f times the speed", stats.Round(r.Lexfs.Total.Median), stats.Round(r.Direct.Total.Median), r.Speedup)
 	switch {
 	case r.Fallback != "":
-		lines = append(lines, "No verdict on speed: lexfs could not mount, and its side ran directly. "+r.Fallback)
+		lines = append(lines, "No verdict on speed: lexfs could not mount, and its side ran directly ("+r.Fallback+").")
 	case r.Verdict == stats.Noisy:
 		lines = append(lines, fmt.Sprintf("Verdict: %s. lexfs took %s; more runs (--repeat) may settle it.", r.Verdict, times))
 	default:

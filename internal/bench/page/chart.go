@@ -49,7 +49,7 @@ var (
 	ink     = color.RGBA{0x1c, 0x26, 0x30, 0xff}
 	faint   = color.RGBA{0xe0, 0xe5, 0xea, 0xff}
 	sans    = font.Font{Typeface: "Liberation", Variant: "Sans", Size: 10}
-	shapes  = []draw.GlyphDrawer{draw.CircleGlyph{}, draw.BoxGlyph{}, draw.PyramidGlyph{}, draw.CrossGlyph{}, draw.RingGlyph{}}
+	shapes  = []draw.GlyphDrawer{draw.CircleGlyph{}, draw.BoxGlyph{}, draw.PyramidGlyph{}, draw.CrossGlyph{}, draw.RingGlyph{}, draw.PlusGlyph{}}
 )
 
 const (
