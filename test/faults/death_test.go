@@ -253,7 +253,9 @@ func TestRankDies(t *testing.T) {
 		return err == nil && info.Size() > 2*span
 	})
 	must(t, syscall.Kill(victim.pid, syscall.SIGKILL), <-granted, next.read(1, 0, 2*span), next.close())
-	<-writing
+	if <-writing == nil {
+		t.Log("the write ended before the rank did")
+	}
 	j.Stop()
 	info, err := os.Stat(j.Backing + "/f")
 	must(t, err)

@@ -141,7 +141,7 @@ func TestSIGKILLAtAnyMoment(t *testing.T) {
 			})
 			time.Sleep(time.Duration(rand.New(rand.NewPCG(seed, 0)).IntN(200_000)) * time.Microsecond)
 			killAll(j)
-			<-ended
+			t.Logf("the rank ended with: %v", <-ended)
 
 			found := suspects(t, j.Backing)
 			wantCheckpoint(t, j.Backing, step-1, step)

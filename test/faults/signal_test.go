@@ -67,7 +67,7 @@ func TestSIGTERMAmidWrites(t *testing.T) {
 		d.Signal(syscall.SIGTERM)
 	}
 	for node, result := range j.Wait() {
-		<-writers[node]
+		must(t, <-writers[node])
 		wantExit(t, result, 0)
 		name := filepath.Join(j.Backing, fmt.Sprint(node))
 		if info, err := os.Stat(name); err == nil && info.Size() > acknowledged[node] {
@@ -172,4 +172,3 @@ func TestSrunGetsOnlyTheSignalsThatItRelays(t *testing.T) {
 	run.Signal(syscall.SIGUSR1)
 	wantExit(t, run.Wait(), 0, "relayed")
 }
-
