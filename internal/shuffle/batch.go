@@ -32,7 +32,7 @@ func (f *file) sessionOfWrite(h *Handle) uint32 {
 }
 
 func (f *file) sessionLocked(h *Handle) uint32 {
-	if h.blocks || !f.node.cfg.Session || f.info().Unchecked {
+	if h.blocks || !f.node.cfg.Session || f.node.cfg.Nodes == 1 || f.info().Unchecked {
 		return 0
 	}
 	f.unended = true
@@ -144,9 +144,9 @@ func (f *file) endSession() error {
 	f.mu.Lock()
 	ended, unended := f.session, f.unended
 	f.session++
-	f.unended = false
+	f.unended = unended && f.writing > 0 // a write in progress may reach its owner after the session has ended
 	f.mu.Unlock()
-	if err := f.deliver(); err != nil || !unended || f.node.cfg.Nodes == 1 {
+	if err := f.deliver(); err != nil || !unended {
 		return err
 	}
 	if _, err := homeEndSession.ask(f.node, f.id, ended); err != nil {

@@ -13,7 +13,9 @@ const (
 // handle was the job's last dirty one, the file is drained too.
 func (h *Handle) Flush() error {
 	f := h.file
-	last, err := h.clean()
+	h.closing.Lock()
+	defer h.closing.Unlock()
+	last, err := h.cleanLocked()
 	if err == nil && last && !h.blocks && !f.node.cfg.Background {
 		err = f.store(false)
 	}
@@ -26,7 +28,7 @@ func (h *Handle) Flush() error {
 // Sync is fsync(2): all that any node wrote to the file before the call is durable when it returns.
 func (h *Handle) Sync() error {
 	f := h.file
-	if _, err := h.clean(); err != nil {
+	if err := h.clean(); err != nil {
 		return err
 	}
 	if err := f.store(true); err != nil {
@@ -69,8 +71,16 @@ func (f *file) store(durable bool) error {
 	return f.err()
 }
 
-// clean hands in what the handle wrote, and reports whether it was the job's last dirty one.
-func (h *Handle) clean() (last bool, err error) {
+// clean hands in what the handle wrote.
+func (h *Handle) clean() error {
+	h.closing.Lock()
+	defer h.closing.Unlock()
+	_, err := h.cleanLocked()
+	return err
+}
+
+// cleanLocked also reports whether the handle was the job's last dirty one. It needs h.closing.
+func (h *Handle) cleanLocked() (last bool, err error) {
 	f := h.file
 	f.mu.Lock()
 	wasDirty := h.dirty

@@ -12,8 +12,11 @@ import (
 // descriptors are this node's open backing files for one inode. While any node holds one, the inode's
 // number cannot pass to another file.
 type descriptors struct {
-	ino  uint64
-	refs int // guarded by Node.mu
+	ino uint64
+
+	// These are guarded by Node.mu.
+	refs int
+	file *file // nil unless the node is a member of the inode's record
 
 	mu             sync.Mutex
 	reader, writer backing.File // either may be nil, and they may be the same

@@ -14,12 +14,12 @@ const maxCauses = 4
 // fault is the error that sticks to a file.
 type fault struct {
 	Node  int
-	Errno syscall.Errno
+	Errno uint16 // not a syscall.Errno, which CBOR cannot carry
 	Cause string
 }
 
 func (f *fault) Error() string { return fmt.Sprintf("node %d: %s", f.Node, f.Cause) }
-func (f *fault) Unwrap() error { return f.Errno }
+func (f *fault) Unwrap() error { return syscall.Errno(f.Errno) }
 
 // asFault keeps only the errnos that mean lost data to a caller. It might retry on EINTR or EAGAIN.
 func (n *Node) asFault(err error) *fault {
@@ -27,10 +27,10 @@ func (n *Node) asFault(err error) *fault {
 	if errors.As(err, &f) {
 		return f
 	}
-	f = &fault{Node: n.cfg.Node, Errno: syscall.EIO, Cause: err.Error()}
+	f = &fault{Node: n.cfg.Node, Errno: uint16(syscall.EIO), Cause: err.Error()}
 	for _, errno := range []syscall.Errno{syscall.ENOSPC, syscall.EDQUOT, syscall.EFBIG} {
 		if errors.Is(err, errno) {
-			f.Errno = errno
+			f.Errno = uint16(errno)
 		}
 	}
 	return f
@@ -91,6 +91,28 @@ func (f *file) failNow(err error) error {
 	err = f.fail(err)
 	f.tellFault()
 	return err
+}
+
+// refused notes that a change to the file was not made, and returns why. A home's death loses nothing
+// of a file that was synced, until that happens; and then only this node can record it.
+func (f *file) refused(err error) error {
+	n, cause := f.node, f.fault.Load()
+	if cause != nil && n.cfg.Wire.Dead(n.homeOfID(f.id)) && !f.unsynced() {
+		f.orphaned.Do(func() {
+			n.Report(f.info().label(), cause)
+			n.recordFailure(f.info(), cause)
+		})
+	}
+	return err
+}
+
+func (n *Node) recordFailure(i *info, cause *fault) {
+	if n.cfg.Journal == nil {
+		return
+	}
+	if err := n.cfg.Journal.Fail(i.ID, i.Path, i.Ino, cause.Error()); err != nil {
+		n.cfg.Log.Warn().Err(err).Str("file", i.label()).Msg("could not record why the file is incomplete")
+	}
 }
 
 func (f *file) tellFault() {

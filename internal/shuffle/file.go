@@ -32,6 +32,8 @@ type file struct {
 	// ending is held while a session ends, so that a second close waits for the first.
 	ending sync.Mutex
 
+	orphaned sync.Once // records the file as incomplete, in place of a dead home
+
 	mu        sync.Mutex
 	frozen    bool // the home holds the gate
 	forgotten bool
@@ -75,7 +77,7 @@ func (n *Node) learn(i info) (*file, error) {
 		f = &file{node: n, id: i.ID, extent: i.Placement.Extent, fds: n.holdLocked(i.Ino), handles: map[*Handle]struct{}{}, session: 1}
 		f.latest.Store(&i)
 		f.owned.reset(i.Epoch)
-		n.files[i.ID] = f
+		n.files[i.ID], f.fds.file = f, f
 	}
 	n.mu.Unlock()
 	f.learn(i)
@@ -165,6 +167,9 @@ func (f *file) forget() error {
 	n := f.node
 	n.mu.Lock()
 	delete(n.files, f.id)
+	if f.fds.file == f {
+		f.fds.file = nil
+	}
 	n.remember(f.stats())
 	n.mu.Unlock()
 

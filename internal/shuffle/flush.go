@@ -80,6 +80,7 @@ func (e *extent) writeOut() (writes, bytes int64, err error) {
 	if err != nil {
 		return 0, 0, err
 	}
+	f.owned.freshen(s)
 	writeAt := s.WriteAt
 	if f.info().Placement.Direct(e.index) {
 		writeAt = s.WriteDirect

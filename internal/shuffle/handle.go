@@ -3,6 +3,7 @@ package shuffle
 import (
 	"errors"
 	"io/fs"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -32,6 +33,8 @@ type Handle struct {
 	blocks, synced bool
 	released       atomic.Bool
 	ahead          prefetch
+	// closing is held by a close or a sync, so that a second one does not return before the first's work is done.
+	closing sync.Mutex
 
 	// These are guarded by file.mu.
 	dirty     bool // it wrote since its last flush
@@ -98,10 +101,10 @@ func (n *Node) join(path string, flags int, mode uint32, o OpenOptions, writes b
 }
 
 func (n *Node) fileOfInode(ino uint64) *file {
-	for _, f := range n.allFiles() {
-		if f.fds.ino == ino {
-			return f
-		}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if d := n.descriptors[ino]; d != nil {
+		return d.file
 	}
 	return nil
 }
@@ -195,11 +198,11 @@ func (h *Handle) resize(size int64) error { return h.reshape(change{Kind: change
 func (h *Handle) reshape(c change) error {
 	f := h.file
 	if err := errors.Join(f.err(), f.node.refuseWrites(h.blocks)); err != nil {
-		return err
+		return f.refused(err)
 	}
 	_, err := homeReshape.ask(f.node, f.id, c)
 	if sticks(err) {
-		return f.failNow(err)
+		return f.refused(f.failNow(err))
 	}
 	return err
 }

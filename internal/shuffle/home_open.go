@@ -60,9 +60,7 @@ func (r *record) open(from int, req *openRequest) (i info, retired bool, err err
 		r.shape.RUnlock()
 		r.shape.Lock()
 		defer r.shape.Unlock()
-		if r.outdated(req) {
-			err = r.remeasure(from)
-		}
+		err = r.refresh(from, req)
 	} else {
 		defer r.shape.RUnlock()
 	}
@@ -80,6 +78,10 @@ func (r *record) open(from int, req *openRequest) (i info, retired bool, err err
 	if req.Writes {
 		m.writers++
 		r.modified = r.modified || req.Anew
+		if r.unlinked && r.info.Path != req.Path { // it has another name, under which it is to be synced
+			r.info.Path = req.Path
+			r.changed()
+		}
 	}
 	reads, writes := req.Access != unix.O_WRONLY, req.Access != unix.O_RDONLY
 	if keeps := writes && r.info.Writer == nobody; keeps || reads && r.info.Reader == nobody {
@@ -92,6 +94,21 @@ func (r *record) open(from int, req *openRequest) (i info, retired bool, err err
 		r.changed()
 	}
 	return r.infoFor(from), false, nil
+}
+
+// refresh starts an epoch if the record is outdated. It needs r.shape.
+func (r *record) refresh(from int, req *openRequest) (err error) {
+	r.mu.Lock()
+	measured := r.opens > 0 && r.seen != nil
+	r.mu.Unlock()
+	// Ranks that all open with O_TRUNC have looked before the first did it. Each must not stop the others.
+	if measured && r.outdated(req) {
+		req.Seen, err = callChange.ask(r.node, from, change{ID: r.id, Ino: r.ino})
+	}
+	if err != nil || !r.outdated(req) {
+		return err
+	}
+	return r.remeasure(from)
 }
 
 // outdated reports whether the backing file may have been changed from outside since the last open.
@@ -211,6 +228,7 @@ func (r *record) retire() {
 	dirty, members := r.inFlight, r.those(anyMember)
 	r.retired, r.inFlight = true, false
 	r.mu.Unlock()
+	r.notices.Wait()
 	if dirty {
 		_ = memberTrim.tell(r, members, 0) // a flush must not outlast its keeper
 		_ = r.noteOrFail()

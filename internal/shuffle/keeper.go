@@ -38,6 +38,7 @@ func (f *file) storageFor(access int) (storage, error) {
 			}
 		}
 		o.kept = true
+		o.stale.Store(true) // the keeper's cache is another
 	}
 	i, err := homeAttach.ask(f.node, f.id, none{})
 	if err != nil && access == unix.O_RDONLY {

@@ -97,7 +97,7 @@ func (n *Node) Stop() error {
 		f.gate.Unlock() //nolint:staticcheck // only waits for the writes in progress
 		handles, _ := f.writers()
 		for _, h := range handles {
-			_, _ = h.clean() // deliver returns the error
+			_ = h.clean() // deliver returns the error
 		}
 		return f.deliver()
 	})

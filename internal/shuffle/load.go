@@ -164,14 +164,7 @@ func (f *file) readBacking(p []byte, off int64) error {
 		if err != nil {
 			return err
 		}
-		if f.owned.stale.Load() {
-			f.owned.dropping.Lock()
-			if f.owned.stale.Load() {
-				s.DropCache()
-				f.owned.stale.Store(false)
-			}
-			f.owned.dropping.Unlock()
-		}
+		f.owned.freshen(s)
 		n, err = s.ReadAt(p[:want], off)
 		if errors.Is(err, io.EOF) && off+int64(n) < floor {
 			return fmt.Errorf("the backing file ends at %d, short of %d: it was truncated from outside the mount while open", off+int64(n), floor)

@@ -28,7 +28,7 @@ func (n *Node) lookup(_ int, ino uint64) (reply lookupReply, err error) {
 		if r.active == 0 {
 			reply.Size = r.info.Size
 		}
-		reply.Writers = len(r.those(func(m *member) bool { return m.writers > 0 })) > 0
+		reply.Writers = len(r.those(isWriter)) > 0
 		r.mu.Unlock()
 	}
 	h.mu.Lock()
@@ -43,6 +43,9 @@ func (n *Node) Stat(path string) (unix.Stat_t, error) {
 	st, err := n.cfg.Backing.Stat(path)
 	if err != nil || !isRegular(&st) {
 		return st, err
+	}
+	if f := n.fileOfInode(st.Ino); f != nil {
+		_ = f.deliver() // a file that has failed still has attributes
 	}
 	reply, err := callLookup.ask(n, n.homeOfInode(st.Ino), st.Ino)
 	switch {
@@ -246,12 +249,7 @@ func (r *record) rename(to func(string) string) {
 	}
 	r.mu.Unlock()
 	if moved {
-		r.shape.RLock() // a notice must not follow the record's end
-		defer r.shape.RUnlock()
 		_ = r.noteOrFail() // an error sticks to the file
-		r.mu.Lock()
-		members := r.those(func(*member) bool { return !r.retired })
-		r.mu.Unlock()
-		r.notify(members)
+		r.notify(r.snapshot(anyMember))
 	}
 }

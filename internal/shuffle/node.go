@@ -42,7 +42,8 @@ type Config struct {
 	Log            zerolog.Logger
 }
 
-// Journal keeps, for after a crash, which files may be incomplete. A file's home calls it.
+// Journal keeps, for after a crash, which files may be incomplete. A file's home calls it; and a
+// writer calls Fail if the home is dead.
 type Journal interface {
 	// Begin precedes a file's first write after each sync. It comes again if the path changes.
 	Begin(id uint64, path string, ino uint64) error

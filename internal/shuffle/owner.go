@@ -44,6 +44,20 @@ func (o *owned) reset(epoch uint64) {
 	o.epoch.Store(epoch)
 }
 
+// freshen drops the backing's cache if it may be from an earlier epoch. A write needs that too: NFS
+// sends a whole page if it has the rest, and a dirty page cannot be dropped.
+func (o *owned) freshen(s storage) {
+	if !o.stale.Load() {
+		return
+	}
+	o.dropping.Lock()
+	defer o.dropping.Unlock()
+	if o.stale.Load() {
+		s.DropCache()
+		o.stale.Store(false)
+	}
+}
+
 // touch notes a change to the backing file.
 func (o *owned) touch() {
 	o.flushed.Store(true)

@@ -63,7 +63,8 @@ type record struct {
 
 	draining, syncing, sizing, forgiving round
 
-	appending chan struct{} // full while an append is in progress
+	notices   sync.WaitGroup // one that came after the record's end would bring the file back
+	appending chan struct{}  // full while an append is in progress
 	failing   sync.Once
 	failed    chan struct{}
 
@@ -120,6 +121,7 @@ func (r *record) snapshot(test func(*member) bool) []int {
 
 func anyMember(*member) bool  { return true }
 func isOwner(m *member) bool  { return m.owner }
+func isWriter(m *member) bool { return m.writers > 0 }
 func isActive(m *member) bool { return m.active }
 
 // changed follows every change to r.info, but for a growing size. It needs r.mu.
@@ -138,6 +140,14 @@ func (r *record) infoFor(node int) info {
 
 // notify tells members the latest. One that cannot be told is dead, which is dealt with elsewhere.
 func (r *record) notify(nodes []int) {
+	r.mu.Lock()
+	if r.retired {
+		r.mu.Unlock()
+		return
+	}
+	r.notices.Add(1)
+	r.mu.Unlock()
+	defer r.notices.Done()
 	_ = each(nodes, peersAtOnce, func(to int) error {
 		r.mu.Lock()
 		i := r.infoFor(to)
@@ -163,15 +173,14 @@ func (r *record) fail(err error) error {
 		r.mu.Lock()
 		r.info.Fault = cause
 		r.changed()
-		i, inFlight, members := r.info, r.inFlight, r.those(anyMember)
+		i, members := r.info, r.those(anyMember)
+		incomplete := r.inFlight || r.modified && len(r.those(isWriter)) > 0 // their next writes are refused
 		r.mu.Unlock()
 		close(r.failed)
 		n.Report(i.label(), cause)
-		if journal := n.cfg.Journal; journal != nil && inFlight {
+		if incomplete {
 			r.noting.Lock()
-			if err := journal.Fail(r.id, i.Path, r.ino, cause.Error()); err != nil {
-				n.cfg.Log.Warn().Err(err).Str("file", i.label()).Msg("could not record why the file is incomplete")
-			}
+			n.recordFailure(&i, cause)
 			r.noting.Unlock()
 		}
 		r.notify(members)

@@ -121,7 +121,7 @@ func (h *Handle) beginWrite() error {
 	if err != nil {
 		f.mu.Unlock()
 		f.gate.RUnlock()
-		return err
+		return f.refused(err)
 	}
 	if !h.dirty {
 		f.dirty++
@@ -134,7 +134,7 @@ func (h *Handle) beginWrite() error {
 	if !known {
 		if err := f.activate(); err != nil {
 			h.endWrite()
-			return f.failNow(err)
+			return f.refused(f.failNow(err))
 		}
 	}
 	return nil

@@ -14,7 +14,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const wordBits = 64
+const (
+	wordBits = 64
+	hugePage = 2 << 20
+)
 
 // Buffer is not safe for concurrent use. Bytes that were never written hold anything.
 type Buffer struct {
@@ -46,7 +49,9 @@ func New(size int) (*Buffer, error) {
 	if err != nil {
 		return nil, errors.Join(err, unix.Munmap(data))
 	}
-	_ = unix.Madvise(data, unix.MADV_HUGEPAGE) // only a hint
+	if size >= hugePage { // the hint keeps a mapping from merging with its neighbours, and their number is limited
+		_ = unix.Madvise(data, unix.MADV_HUGEPAGE)
+	}
 	words := unsafe.Slice((*uint64)(unsafe.Pointer(&marks[0])), len(marks)/8)
 	return &Buffer{Data: data, marks: marks, words: words, lo: size}, nil
 }

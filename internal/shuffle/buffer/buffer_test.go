@@ -1,6 +1,8 @@
 package buffer
 
 import (
+	"bytes"
+	"os"
 	"slices"
 	"testing"
 
@@ -47,4 +49,27 @@ func TestMarksAgreeWithAListOfBytes(t *testing.T) {
 			}
 		}
 	})
+}
+
+// A process may have only 65,530 mappings, and a budget can hold more small buffers than that.
+func TestSmallBuffersShareMappings(t *testing.T) {
+	mappings := func() int {
+		maps, err := os.ReadFile("/proc/self/maps")
+		if err != nil {
+			t.Fatal(err)
+		}
+		return bytes.Count(maps, []byte("\n"))
+	}
+	const buffers = 1000
+	before := mappings()
+	for range buffers {
+		b, err := New(64 << 10)
+		if err != nil {
+			t.Fatal(err)
+		}
+		t.Cleanup(b.Free)
+	}
+	if added := mappings() - before; added > buffers/2 {
+		t.Errorf("%d buffers took %d mappings", buffers, added)
+	}
 }
