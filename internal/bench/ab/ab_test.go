@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/lexfs/lexfs/internal/bench/ab"
@@ -39,16 +40,16 @@ func newUser(t *testing.T, files map[string]string) user {
 // prelude lets a job count its runs in $run, and tell with `mounted` which side it is on.
 const prelude = `echo >>"$HOME/runs"; run=$(wc -l <"$HOME/runs"); mounted() { [ "$(stat -c %d .)" != "$(stat -c %d ..)" ]; }; `
 
-func (u user) run(script string, flags ...string) jobtest.Result {
+func (u user) start(script string, flags ...string) *jobtest.Process {
 	u.Helper()
 	cmd := jobtest.Command(u, slices.Concat([]string{"ab", u.backing, "--memory", "64MiB"}, flags, []string{"--", "sh", "-ec", prelude + script})...)
 	cmd.Dir, cmd.Env = u.home, append(cmd.Env, "HOME="+u.home)
-	return jobtest.Spawn(u, cmd).Wait()
+	return jobtest.Spawn(u, cmd)
 }
 
 func (u user) compare(code int, script string, flags ...string) (r ab.Result) {
 	u.Helper()
-	got := u.run(script, append(flags, "--json")...)
+	got := u.start(script, append(flags, "--json")...).Wait()
 	if err := json.Unmarshal([]byte(got.Stdout), &r); err != nil || got.Code != code {
 		u.Fatalf("status %d, want %d: %v\n%s", got.Code, code, err, got.Stdout)
 	}
@@ -75,7 +76,7 @@ func TestIdenticalRunsInFreshDirectories(t *testing.T) {
 
 func TestAJobThatDiffersFromItself(t *testing.T) {
 	const script = `echo "run $run of a job" >out`
-	got := newUser(t, nil).run(script, "--repeat", "1")
+	got := newUser(t, nil).start(script, "--repeat", "1").Wait()
 	if got.Code != 1 || !strings.Contains(got.Stdout, "differs from itself") || !strings.Contains(got.Stdout, "--ignore out:4+1") || strings.Contains(got.Stdout, "lexfs changed") {
 		t.Errorf("status %d:\n%s", got.Code, got.Stdout)
 	}
@@ -118,6 +119,17 @@ func TestRelativeProgramsKeepWorking(t *testing.T) {
 	}
 }
 
+func TestASignalEndsTheJobAndItsMount(t *testing.T) {
+	u := newUser(t, nil)
+	p := u.start(`echo >out; if mounted; then : >"$HOME/waiting"; sleep 600; fi`)
+	jobtest.Eventually(t, "the second run", func() bool { _, err := os.Stat(filepath.Join(u.home, "waiting")); return err == nil })
+	p.Signal(syscall.SIGTERM)
+	got := p.Wait()
+	if left, _ := os.ReadDir(u.backing); got.Code != 128+int(syscall.SIGTERM) || len(left) > 0 {
+		t.Errorf("status %d, leaving %v", got.Code, left)
+	}
+}
+
 func TestStops(t *testing.T) {
 	for _, c := range []struct {
 		script, flags string
@@ -134,7 +146,7 @@ func TestStops(t *testing.T) {
 		{"true", "--ignore out:12", 2, "OFFSET+LEN"},
 	} {
 		u := newUser(t, map[string]string{"a/in": "a", "b/in": "b"})
-		got := u.run(c.script, strings.Fields(c.flags)...)
+		got := u.start(c.script, strings.Fields(c.flags)...).Wait()
 		if left, _ := os.ReadDir(u.backing); got.Code != c.code || !strings.Contains(got.Stderr, c.text) || len(left) > 0 {
 			t.Errorf("%+v: status %d, leaving %v:\n%s", c, got.Code, left, got.Stderr)
 		}

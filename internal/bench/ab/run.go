@@ -16,6 +16,7 @@ import (
 	"github.com/lexfs/lexfs/internal/bench/crew"
 	"github.com/lexfs/lexfs/internal/bench/stage"
 	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/mountctl"
 	"github.com/lexfs/lexfs/internal/preload"
 )
 
@@ -80,7 +81,7 @@ func (t *trial) directly(ctx context.Context) (timing, error) {
 			}
 		}
 	}
-	taken, err := t.command(ctx, dir, os.Environ())
+	taken, err := t.command(ctx, dir, mountctl.Direct(dir, t.argv))
 	if err != nil {
 		err = exit.Errorf(exit.Usage, "the job failed without lexfs: %w. It runs in a fresh directory: bring in what it needs with --input", err)
 	}
@@ -102,11 +103,11 @@ func (t *trial) throughLexfs(ctx context.Context) (timing, error) {
 	}
 	starting := time.Since(began)
 
-	env := os.Environ()
+	cmd := job.Command(t.argv)
 	if t.interposer != "" {
-		env = preload.Environ(env, t.interposer)
+		cmd.Env = preload.Environ(cmd.Env, t.interposer)
 	}
-	taken, err := t.command(ctx, job.Dir, env)
+	taken, err := t.command(ctx, job.Dir, cmd)
 	began = time.Now()
 	if err != nil {
 		err = fmt.Errorf("the job failed through lexfs, after it had succeeded directly: %w", err)
@@ -127,9 +128,8 @@ func (t *trial) throughLexfs(ctx context.Context) (timing, error) {
 }
 
 // command runs the job in the same way on both sides.
-func (t *trial) command(ctx context.Context, dir string, env []string) (timing, error) {
-	cmd := exec.CommandContext(ctx, t.argv[0], t.argv[1:]...)
-	cmd.Dir, cmd.Env = dir, append(env, "LEXFS_DIR="+dir, "PWD="+dir)
+func (t *trial) command(ctx context.Context, dir string, cmd *exec.Cmd) (timing, error) {
+	cmd.Dir, cmd.Env = dir, append(cmd.Env, "PWD="+dir)
 	cmd.Stdout, cmd.Stderr = t.Output, t.Output
 	// Only a file can give every run the same input.
 	if info, err := os.Stdin.Stat(); err == nil && info.Mode().IsRegular() {
@@ -139,13 +139,27 @@ func (t *trial) command(ctx context.Context, dir string, env []string) (timing, 
 		cmd.Stdin = os.Stdin
 	}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
-	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGTERM) }
-	cmd.WaitDelay = 10 * time.Second
 	began := time.Now()
-	if err := cmd.Run(); err != nil {
+	if err := cmd.Start(); err != nil {
+		return timing{}, err
+	}
+	running, ended := context.WithCancel(context.Background())
+	defer ended()
+	defer context.AfterFunc(ctx, func() { terminate(running, cmd.Process.Pid) })()
+	if err := cmd.Wait(); err != nil {
 		return timing{}, err
 	}
 	return timing{job: time.Since(began), cpu: cmd.ProcessState.UserTime() + cmd.ProcessState.SystemTime()}, nil
+}
+
+// terminate asks a process group to end, and then insists.
+func terminate(running context.Context, group int) {
+	_ = syscall.Kill(-group, syscall.SIGTERM) // it may have just ended
+	select {
+	case <-running.Done():
+	case <-time.After(10 * time.Second):
+		_ = syscall.Kill(-group, syscall.SIGKILL) // likewise
+	}
 }
 
 // clearLinks empties the simulated nodes' directory. What the job left beside their entries is on no node.

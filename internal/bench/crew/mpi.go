@@ -105,7 +105,7 @@ func (m *MPI) launcher(cfg Config) ([]string, error) {
 	case m.hydra && local:
 		return []string{m.mpiexec, "-n", ranks, "-launcher", "fork", "-hosts", "127.0.0.1"}, nil
 	case !local && !m.hydra && cfg.Launcher.Name == "Slurm":
-		return []string{"srun", "--overlap", "--nodes=" + nodes, "--ntasks=" + ranks, "--ntasks-per-node=" + each, "--distribution=block"}, nil
+		return []string{"srun", "--overlap", "--relative=0", "--nodes=" + nodes, "--ntasks=" + ranks, "--ntasks-per-node=" + each, "--distribution=block"}, nil
 	case m.mpiexec == "":
 		return nil, exit.Errorf(exit.Unable, "there is no mpiexec beside the compiler or on the PATH: give --mpiexec")
 	case local:

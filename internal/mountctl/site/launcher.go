@@ -112,6 +112,9 @@ func (l *Launcher) slurm(env environment, cpus int) error {
 		cores, "--cpu-bind=none", "--mem=0", "--mpi=none", "--export=ALL",
 		// The other daemons must outlive a failed one, to store what they hold.
 		"--kill-on-bad-exit=0", "--no-kill", "--wait=0"}
+	if l.Nodes < env.slurmNodes() { // left to itself, Slurm would give each step other nodes
+		l.prefix = append(l.prefix, "--relative=0")
+	}
 	return l.need("srun")
 }
 
