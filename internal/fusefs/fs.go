@@ -22,6 +22,7 @@ import (
 	"syscall"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sync/singleflight"
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/internal/shuffle/wire"
@@ -40,6 +41,9 @@ type filesystem struct {
 	inodes  *inodes
 	handles *handles
 	retries retries
+
+	statting singleflight.Group
+	stats    atomic.Uint64 // how many shared stats have begun
 
 	views    atomic.Int64
 	controls controls

@@ -7,7 +7,10 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"github.com/rs/zerolog"
@@ -120,6 +123,38 @@ func TestStatAsksTheBackingOnce(t *testing.T) {
 	if out.Size != 6 {
 		t.Errorf("a later getattr gave size %d", out.Size)
 	}
+}
+
+func TestLookupsShareAStatButNeverAnOlderOne(t *testing.T) {
+	const late = 20
+	var calls atomic.Int32
+	entered, resume := make(chan struct{}), make(chan struct{})
+	fs := unmounted(t, func(_ backing.Op, path string) error {
+		if path == "dir" && calls.Add(1) == 1 {
+			close(entered)
+			<-resume
+			return unix.ENOENT // what it saw before the mkdir
+		}
+		return nil
+	})
+	var all sync.WaitGroup
+	all.Go(func() { _, _, _ = fs.sharedStat("dir") })
+	<-entered
+	must(t, fs.Backing.Mkdir("new", 0o755))
+	must(t, fs.Backing.Rename("new", "dir", 0))
+	for range late {
+		all.Go(func() {
+			if _, _, err := fs.sharedStat("dir"); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	time.Sleep(20 * time.Millisecond)
+	if calls.Load() != 1 {
+		t.Error("a lookup did not wait for the stat in progress")
+	}
+	close(resume)
+	all.Wait()
 }
 
 func TestErrno(t *testing.T) {

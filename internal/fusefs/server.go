@@ -30,7 +30,7 @@ const (
 	maxWrite = 1 << 20
 
 	// maxInflight bounds the buffers of writes in progress, however many ranks write. Others wait in the kernel.
-	maxInflight = 48 << 20
+	maxInflight = 32 << 20
 )
 
 // Config is what a mount serves.

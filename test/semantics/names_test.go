@@ -168,6 +168,18 @@ func TestAttributes(t *testing.T) {
 			t.Errorf("got modes %q, want %q", got, want)
 		}
 	})
+	t.Run("a default ACL overrides it", func(t *testing.T) {
+		must(t, os.Mkdir(job.Path(0, "project"), 0o755))
+		const acl = "\x02\x00\x00\x00" + "\x01\x00\x07\x00\x00\x00\x00\x00" + "\x04\x00\x07\x00\x00\x00\x00\x00" + " \x00\x00\x00\x00\x00\x00\x00" // u::rwx,g::rwx,o::---
+		err := unix.Setxattr(job.Path(0, "project"), "system.posix_acl_default", []byte(acl), 0)
+		if errors.Is(err, unix.ENOTSUP) {
+			jobtest.Skip(t, "the temporary directory has no ACLs")
+		}
+		must(t, err)
+		if got := shell(t, `: > "$1/f"; stat -c %a "$1/f"`, job.Path(1, "project")); got != "660\n" {
+			t.Errorf("got mode %s", got)
+		}
+	})
 	t.Run("a time that was set outlasts the flush", func(t *testing.T) {
 		f := create(t, job.Path(0, "dated"))
 		put(t, f, 0, noise(1, 2*extent+9))

@@ -1,0 +1,92 @@
+package fusefs
+
+import (
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+)
+
+// kindOf says what would serve a regular file of this name.
+func (fs *filesystem) kindOf(path string) kind {
+	switch {
+	case fs.Blocks.IsBlock(path):
+		return kindBlock
+	case fs.Rules.Passthrough(path):
+		return kindPassthrough
+	}
+	return kindShuffled
+}
+
+// stat is lstat(2) as the job sees it.
+func (fs *filesystem) stat(path string) (st unix.Stat_t, k kind, err error) {
+	if k = fs.kindOf(path); k == kindBlock {
+		st, err = fs.Blocks.Stat(path)
+	} else if err = fs.Blocks.Settle(path); err == nil && k == kindPassthrough {
+		st, err = fs.Backing.Stat(path)
+	} else if err == nil {
+		st, err = fs.Node.Stat(path)
+	}
+	if st.Mode&unix.S_IFMT != unix.S_IFREG {
+		k = kindOther
+	}
+	// Files are told apart by inode number, which another filesystem would repeat.
+	if err == nil && st.Mode&unix.S_IFMT == unix.S_IFDIR && st.Dev != fs.device {
+		fs.crossing.Do(func() {
+			fs.Log.Warn().Str("path", path).Msg("another filesystem is mounted inside the backing directory; it cannot be reached through lexfs")
+		})
+		err = unix.EXDEV
+	}
+	return st, k, err
+}
+
+// sharedStat is stat, done once for all who are waiting. When many ranks open one name at once, each
+// inode that is handed out sends the other ranks round again, so lookups grow with the square of the ranks.
+func (fs *filesystem) sharedStat(path string) (unix.Stat_t, kind, error) {
+	type answer struct {
+		began uint64
+		st    unix.Stat_t
+		kind  kind
+	}
+	for asked := fs.stats.Load(); ; {
+		shared, err, _ := fs.statting.Do(path, func() (_ any, err error) {
+			a := &answer{began: fs.stats.Add(1)}
+			a.st, a.kind, err = fs.stat(path)
+			return a, err
+		})
+		if a := shared.(*answer); a.began > asked { // an older one could miss a change that the caller knows of
+			return a.st, a.kind, err
+		}
+	}
+}
+
+func (fs *filesystem) entry(path string, k kind, st *unix.Stat_t, thread uint32, out *fuse.EntryOut) *inode {
+	out.Attr = attrOf(st, k)
+	n := fs.inodes.enter(path, k, &out.Attr, thread)
+	out.NodeId, out.Generation = n.id, n.id
+	return n
+}
+
+func (fs *filesystem) lookup(path string, thread uint32, out *fuse.EntryOut) error {
+	st, k, err := fs.sharedStat(path)
+	if err == nil {
+		fs.entry(path, k, &st, thread, out)
+	}
+	return err
+}
+
+func (fs *filesystem) Lookup(_ <-chan struct{}, in *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
+	if name == controlName && in.NodeId == fuse.FUSE_ROOT_ID {
+		st := controlStat()
+		out.NodeId, out.Attr = controlID, attrOf(&st, kindControl)
+		return fuse.OK
+	}
+	path, err := fs.child(in.NodeId, name, unix.ENOENT)
+	if err == nil {
+		err = fs.openAhead(in.Pid, path)
+	}
+	if err == nil {
+		err = fs.lookup(path, in.Pid, out)
+	}
+	return fs.status(err)
+}
+
+func (fs *filesystem) Forget(id, lookups uint64) { fs.inodes.forget(id, lookups) }
