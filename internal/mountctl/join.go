@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"fmt"
 	"maps"
+	"slices"
 	"strings"
 	"time"
 
@@ -161,11 +162,11 @@ func (d *Daemon) lookBack() {
 		log.Warn().Strs("jobs", ev.Running).Msg("other jobs seem to be using this directory; two jobs must not write to the same file")
 	}
 	d.damage = ev.Damage()
-	if len(d.damage) > 0 {
-		log.Warn().Int("files", len(d.damage)).Msg("an earlier job left files here that may be incomplete; `lexfs check` names them")
+	if slices.ContainsFunc(ev.Records, func(r state.Record) bool { return !r.Live }) {
+		log.Warn().Msg("an earlier job left files here that may be incomplete; `lexfs check` names them")
 	}
 	room := maxDamage
-	maps.DeleteFunc(d.damage, func(_ uint64, attempts []string) bool { room -= len(attempts); return room < 0 })
+	maps.DeleteFunc(d.damage, func(_ uint64, marks []string) bool { room -= len(marks); return room < 0 })
 }
 
 // answer is the other nodes' part. The invitation that they find first may be that of a dead attempt.

@@ -5,7 +5,7 @@
 //	    ATTEMPT/           a requeued job has the same id, so each attempt has its own directory
 //	        invitation     node 0's address and the job's secret, while the job lasts
 //	        journal.NODE   who that daemon is, and the files in flight whose home it is
-//	        emptied.INODE  a later attempt has emptied this file, so the records of it no longer apply
+//	        emptied.ID     a later attempt has emptied this file, so the records of it no longer apply
 //
 // A job that ends well removes all of it.
 package state

@@ -123,10 +123,9 @@ func (j *Journal) Forgive() error { return j.record(entry{verb: verbForgive}, fa
 
 // Emptied withdraws what was recorded of the contents that a file had before it was truncated to nothing.
 func (j *Journal) Emptied(ino uint64) error {
-	for _, old := range j.older[ino] {
+	for _, mark := range j.older[ino] {
 		// The mark goes beside the records that it cancels, so that this attempt can leave nothing.
-		name := path.Join(old, emptiedPrefix+strconv.FormatUint(ino, 10))
-		if f, err := j.attempt.top.Open(name, os.O_WRONLY|os.O_CREATE, 0o600); err == nil {
+		if f, err := j.attempt.top.Open(mark, os.O_WRONLY|os.O_CREATE, 0o600); err == nil {
 			_ = f.Close() // without the mark the file stays suspect, which is no reason to fail its writer
 		}
 	}
@@ -222,15 +221,16 @@ func (j *Journal) rewrite(text []byte, room int) error {
 	if err == nil {
 		err = f.Sync()
 	}
+	lock := hold(f)
 	if err == nil {
 		err = dir.Rename(draft, j.name(), 0)
 	}
 	if err != nil {
-		_, _ = f.Close(), dir.Unlink(draft) // the first error says more
+		_, _, _ = lock.Close(), f.Close(), dir.Unlink(draft) // the first error says more
 		return err
 	}
 	_ = j.release() // all that it held is in the new file
-	j.file, j.lock = f, hold(f)
+	j.file, j.lock = f, lock
 	j.end, j.size = int64(len(text)), int64(len(text)+room)
 	j.rewriteAt = 2*j.end + slack
 	err = syncNames(dir)

@@ -38,11 +38,17 @@ var self = sync.OnceValue(func() Process {
 	// In a new namespace that kept the old /proc, the numbers there are not ours.
 	number, _ := os.Readlink("/proc/self")
 	start, startErr := startTime(p.Pid)
+	p.Kernel = strings.TrimSpace(string(boot))
 	if errors.Join(bootErr, namespaceErr, startErr) == nil && number == strconv.Itoa(p.Pid) {
-		p.Kernel, p.Start = strings.TrimSpace(string(boot))+" "+namespace, start
+		p.Kernel, p.Start = p.Kernel+" "+namespace, start
 	}
 	return p
 })
+
+func (p Process) boot() string {
+	boot, _, _ := strings.Cut(p.Kernel, " ")
+	return boot
+}
 
 // startTime is in clock ticks since the boot. A process that has ended has none, reaped or not.
 func startTime(pid int) (string, error) {
@@ -60,7 +66,7 @@ func startTime(pid int) (string, error) {
 
 // Running reports whether the process runs, and whether that can be known from here.
 func (p Process) Running() (running, known bool) {
-	if p.Kernel == "" || p.Kernel != self().Kernel {
+	if p.Start == "" || p.Kernel != self().Kernel {
 		return false, false
 	}
 	start, err := startTime(p.Pid)
@@ -88,8 +94,11 @@ func lives(writer Process, f backing.File) bool {
 	}
 	if probe, err := os.Open(string(f.Inode())); err == nil {
 		defer probe.Close()
-		if errors.Is(unix.Flock(int(probe.Fd()), unix.LOCK_SH|unix.LOCK_NB), unix.EWOULDBLOCK) {
+		switch err := unix.Flock(int(probe.Fd()), unix.LOCK_SH|unix.LOCK_NB); {
+		case errors.Is(err, unix.EWOULDBLOCK):
 			return true
+		case err == nil && writer.boot() != "" && writer.boot() == self().boot():
+			return false // it ran in a container here, so even a local lock would show
 		}
 	}
 	st, err := f.Stat()

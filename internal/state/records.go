@@ -6,7 +6,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
-	"strconv"
+	"slices"
 	"strings"
 	"time"
 
@@ -35,10 +35,10 @@ type Record struct {
 	Node    int
 	Live    bool // a daemon of that attempt still runs
 
-	file    identity
-	attempt string // relative to the directory that holds the state
-	copied  string // if the tree has been copied since, the file's path in the copy
-	owner   int    // of the state
+	file   identity
+	mark   string // the name that would cancel it, relative to the directory that holds the state
+	copied string // if the tree has been copied since, the file's path in the copy
+	owner  int    // of the state
 }
 
 type identity struct {
@@ -145,15 +145,16 @@ func (ev *Evidence) matching(file string) (found []int) {
 	return trusted
 }
 
-// Damage names, for each inode that dead attempts have a record of, the directories of those attempts.
+// Damage names, for each inode that other attempts have records of, the marks that would cancel them.
 type Damage map[uint64][]string
 
-// Damage is for Journal.Inherit.
+// Damage is for Journal.Inherit. It includes attempts that seem to live, as one does for some minutes
+// after it was killed on another machine.
 func (ev *Evidence) Damage() Damage {
 	damage := Damage{}
 	for _, r := range ev.Records {
-		if r.owner == os.Geteuid() && !r.Live {
-			damage[r.file.ino] = append(damage[r.file.ino], r.attempt)
+		if r.owner == os.Geteuid() && !slices.Contains(damage[r.file.ino], r.mark) {
+			damage[r.file.ino] = append(damage[r.file.ino], r.mark)
 		}
 	}
 	return damage
@@ -217,12 +218,11 @@ func (a *Attempt) read() (c contents) {
 	}
 	problem("", err)
 	c.owner = int(st.Uid)
-	emptied, journals := map[uint64]bool{}, 0
+	emptied, journals := map[string]bool{}, 0
 	for _, e := range entries { // in order, so the marks come before the journals
 		switch number := e.Name[strings.LastIndexByte(e.Name, '.')+1:]; {
 		case e.Name == emptiedPrefix+number:
-			ino, _ := strconv.ParseUint(number, 10, 64)
-			emptied[ino] = true
+			emptied[e.Name] = true
 		case e.Name == journalPrefix+number:
 			journals++
 			problem(e.Name, a.readJournal(e.Name, st.Ino, emptied, &c))
@@ -242,7 +242,7 @@ func (a *Attempt) read() (c contents) {
 
 const maxJournal = 1 << 30
 
-func (a *Attempt) readJournal(name string, dirIno uint64, emptied map[uint64]bool, c *contents) error {
+func (a *Attempt) readJournal(name string, dirIno uint64, emptied map[string]bool, c *contents) error {
 	f, err := a.dir.Open(name, os.O_RDONLY, 0)
 	if err != nil {
 		return err
@@ -259,12 +259,13 @@ func (a *Attempt) readJournal(name string, dirIno uint64, emptied map[uint64]boo
 	}
 	c.live = c.live || !h.Closed && lives(h.Writer, f)
 	for _, e := range l.entries() {
-		if emptied[e.ino] {
+		mark := fmt.Sprintf("%s%d-%d", emptiedPrefix, e.ino, e.id)
+		if emptied[mark] {
 			continue
 		}
 		r := Record{
 			Path: e.path, Backing: h.Backing, Cause: e.cause, Job: a.job, Node: h.Node, Kind: kinds[e.verb],
-			file: identity{ino: e.ino, birth: e.birth}, attempt: jobPrefix + a.job + "/" + a.Name, owner: c.owner,
+			file: identity{ino: e.ino, birth: e.birth}, mark: jobPrefix + a.job + "/" + a.Name + "/" + mark, owner: c.owner,
 		}
 		if h.Dir != dirIno {
 			r.copied = filepath.Join(a.top.Path(), e.path)

@@ -142,7 +142,7 @@ func TestALaterAttemptRemovesOnlyItsOwn(t *testing.T) {
 	first := open(t, t.TempDir(), "j", nil)
 	kept, redone := first.create("kept"), first.create("redone")
 	must(t, first.Begin(1, "kept", kept), first.Begin(2, "redone", redone))
-	first.crash()
+	first.become(func(p *Process) { p.Kernel = "another" }) // too lately to be known dead
 
 	second := open(t, first.dir, "j", nil)
 	must(t, second.Begin(1, "kept", kept), second.End(1)) // writing more does not repair it
@@ -243,6 +243,11 @@ func TestLivenessOnAnotherMachine(t *testing.T) {
 	check("no lock and no lease", false)
 	b.renew()
 	check("renewed, where locks are local", true)
+
+	b.become(func(p *Process) { p.Kernel = self().boot() + " another" })
+	check("in a container here", true)
+	must(t, b.release())
+	check("killed in a container here", false)
 }
 
 func TestStateMustBePrivate(t *testing.T) {
