@@ -34,7 +34,13 @@ func (fs *filesystem) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.A
 	}
 	n, path, h := fs.inodes.borrow(in.NodeId)
 	defer h.giveBack()
-	return fs.status(fs.describe(n, path, h, &out.Attr))
+	err := fs.describe(n, path, h, &out.Attr)
+	if n.kind == kindPassthrough && in.Flags()&fuse.FUSE_GETATTR_FH != 0 {
+		// The kernel is about to read, and will trust its pages if the time is unchanged, but Lustre's
+		// times are whole seconds. So it is told a new one. stat(2) asks without a handle.
+		out.Mtimensec = (out.Mtimensec + n.reads.Add(1)) % 1e9
+	}
+	return fs.status(err)
 }
 
 // describe brings an inode's latest attributes up to date.

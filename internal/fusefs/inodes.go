@@ -4,6 +4,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
@@ -34,6 +35,8 @@ type inode struct {
 	kind   kind
 	format uint32 // the S_IFMT bits, which the kernel does not let change
 	thread uint32 // the caller that it was made for, or 0 if it is shared
+
+	reads atomic.Uint32 // through the page cache
 
 	// Guarded by inodes.mu.
 	path    string

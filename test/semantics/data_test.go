@@ -231,8 +231,8 @@ func TestMappings(t *testing.T) {
 		refused(t, "MAP_SHARED", err, unix.ENODEV)
 		m, err := unix.Mmap(fd(f), 0, len(want), unix.PROT_READ, unix.MAP_PRIVATE)
 		must(t, err)
-		defer unix.Munmap(m)
 		same(t, "the mapping", m, want)
+		must(t, unix.Munmap(m))
 	})
 	t.Run("a passthrough file maps shared", func(t *testing.T) {
 		f, reader := create(t, job.Path(0, "a.map")), open(t, job.Path(1, "a.map"), os.O_RDONLY)
@@ -247,6 +247,18 @@ func TestMappings(t *testing.T) {
 		changed := bytes.Clone(m)
 		must(t, unix.Munmap(m))
 		fileHolds(t, job.Path(1, "a.map"), changed)
+	})
+	t.Run("a passthrough read sees a change that leaves size and time alone", func(t *testing.T) {
+		writer, reader := create(t, job.Path(0, "b.map")), open(t, job.Path(1, "b.map"), os.O_RDONLY)
+		second := time.Unix(1e9, 0) // Lustre's clock is no finer
+		for _, text := range []string{"one", "two", "six"} {
+			put(t, writer, 0, []byte(text))
+			must(t, os.Chtimes(writer.Name(), second, second))
+			holds(t, reader, []byte(text))
+			if got := stat(t, reader).Mtim; got.Nano() != second.UnixNano() {
+				t.Errorf("the time is %v", got)
+			}
+		}
 	})
 	t.Run("a passthrough log is in the backing at once", func(t *testing.T) {
 		put(t, create(t, job.Path(0, "a.log")), 0, []byte("step 1\n"))
