@@ -164,7 +164,7 @@ func (d *Dir) Sub(name string) (*Dir, error) {
 // Stat is lstat(2).
 func (d *Dir) Stat(name string) (st unix.Stat_t, err error) {
 	err = d.at(OpStat, "stat", name, func(parent int, leaf string) error {
-		return unix.Fstatat(parent, leaf, &st, unix.AT_SYMLINK_NOFOLLOW)
+		return statAt(d.coherent, parent, leaf, &st)
 	})
 	return st, err
 }

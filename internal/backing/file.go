@@ -157,7 +157,7 @@ func (f *file) Settle() error {
 }
 
 func (f *file) Stat() (st unix.Stat_t, err error) {
-	err = f.do(OpStat, func() error { return unix.Fstat(f.fd, &st) })
+	err = f.do(OpStat, func() error { return statAt(f.coherent, f.fd, "", &st) })
 	return st, err
 }
 

@@ -1,6 +1,7 @@
 package shuffle
 
 import (
+	"errors"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -212,7 +213,7 @@ func (r *record) retire() {
 	gone := false
 	if unlinked && keeper != nobody {
 		m, err := callChange.ask(r.node, keeper, change{ID: r.id, Ino: r.ino})
-		gone = err == nil && m.Links == 0
+		gone = err == nil && m.Links == 0 || errors.Is(err, unix.ESTALE) // NFS, if another node removed it
 	}
 	if !gone && r.store(true) != nil {
 		return

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/internal/backing"
+	"github.com/lexfs/lexfs/internal/jobtest"
 	"github.com/lexfs/lexfs/internal/layout"
 	"github.com/lexfs/lexfs/internal/shuffle/wire"
 )
@@ -269,4 +270,42 @@ func TestAFailedFlushIsKnownEverywhereWithoutASync(t *testing.T) {
 	if !slices.Equal(j.journal.failed, []string{"f"}) {
 		t.Errorf("the journal has %v failed", j.journal.failed)
 	}
+}
+
+func TestACachedSizeIsNotBelieved(t *testing.T) {
+	const extent = 8 << 10
+	t.Setenv("CACHE_SECONDS", "600")
+	j := start(t, setup{nodes: 2, memory: 1 << 20, extent: extent, dirs: jobtest.Gluster(t, 2)})
+	handles, want := j.openAll("log"), []byte(nil)
+	for i := range 8 {
+		line := noise(uint64(i), extent/2+1)
+		h := j.open(i%2, "log", os.O_WRONLY)
+		must(h.Append(line))
+		j.release(h)
+		want = append(want, line...)
+		if st := must(j.nodes[1-i%2].Stat("log")); st.Size != int64(len(want)) {
+			t.Errorf("the other node sees %d bytes of %d", st.Size, len(want))
+		}
+	}
+	h := j.open(0, "log", os.O_RDONLY)
+	j.expect(h, want)
+	j.release(append(handles, h)...)
+}
+
+// NFS keeps no file for the sake of another node's descriptor.
+func TestARemovedFileWhoseHandleIsStaleIsNoLoss(t *testing.T) {
+	var removed atomic.Bool
+	j := start(t, setup{nodes: 2, memory: 1 << 20, extent: 8 << 10, backingFault: func(_ int, op backing.Op, _ string) error {
+		if removed.Load() && (op == backing.OpStat || op == backing.OpWrite) {
+			return unix.ESTALE
+		}
+		return nil
+	}, background: true})
+	h := j.open(0, "scratch", os.O_WRONLY|os.O_CREATE)
+	j.check(j.nodes[1].Unlink("scratch"))
+	j.write(h, 0, []byte("buffered"))
+	removed.Store(true)
+	j.release(h)
+	j.eventually("its record ends", func() bool { return len(j.nodes[0].allFiles()) == 0 || j.lists("scratch") })
+	j.check(j.finish())
 }
