@@ -176,7 +176,7 @@ func (c *comparison) bytes(ctx context.Context, name string, got io.ReaderAt, si
 		return err
 	}
 	defer want.Close()
-	c.Outcome.Files++
+	c.Files++
 	c.Bytes += size
 	first, end := int64(-1), int64(0)
 	for off := int64(0); off < size; off += chunk {
