@@ -31,6 +31,9 @@ func (h *Handle) Sync() error {
 	if err := h.clean(); err != nil {
 		return err
 	}
+	if err := f.endSession(); err != nil { // another handle of this node may be the one that wrote
+		return err
+	}
 	if err := f.store(true); err != nil {
 		return err
 	}
