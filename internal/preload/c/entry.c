@@ -85,6 +85,7 @@ static int enter(struct entry *e, int which, struct call c) {
 ENTRY(open, on_open, 0)
 ENTRY(close, on_close, 0)
 ENTRY(sync, on_sync, 0)
+ENTRY(preallocate, on_preallocate, 0)
 ENTRY(set_view, on_set_view, 0)
 ENTRY(set_info, on_set_info, 0)
 ENTRY(seek, on_seek, 0)

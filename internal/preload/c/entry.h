@@ -26,7 +26,7 @@ static inline int forward(const struct call *c) {
 }
 
 typedef int handler(struct call *);
-handler on_open, on_close, on_sync, on_set_view, on_set_info, on_seek, on_library_transfer, on_transfer;
+handler on_open, on_close, on_sync, on_preallocate, on_set_view, on_set_info, on_seek, on_library_transfer, on_transfer;
 
 /* next_symbol returns what the program would have got for name without the interposer. */
 void *next_symbol(const char *name);

@@ -158,6 +158,16 @@ int on_sync(struct call *c) {
   return file_raise(f, error);
 }
 
+/* The library reserves space by writing zeros. Under session consistency those must have arrived before
+ * another node writes over them. */
+int on_preallocate(struct call *c) {
+  struct file *f = file_find((MPI_File)c->arg[0]);
+  int rc = forward(c);
+  if (!f) return rc;
+  int error = file_agree(f, TEMP_FAILURE_RETRY(fsync(f->fd)) == 0 ? MPI_SUCCESS : file_error(f, "preallocate", errno));
+  return rc != MPI_SUCCESS ? rc : file_raise(f, error);
+}
+
 /* The last close stores the file, and only that rank learns of a failure. All ranks are told. */
 int on_close(struct call *c) {
   MPI_File *handle = (MPI_File *)c->arg[0];

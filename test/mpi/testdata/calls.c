@@ -1,0 +1,225 @@
+/* File pointers, statuses, error handlers, and calls that the interposer must leave to the library. Each
+ * scene has a file of its name. usage: calls OUTSIDE_DIRECTORY */
+#include "check.h"
+
+enum { N = 600, CREATE = MPI_MODE_RDWR | MPI_MODE_CREATE };
+static int data[N], got[N];
+static MPI_Status status;
+static const char *outside;
+
+static void observe(MPI_File f, int code) {
+  MPI_Offset pointer, byte;
+  int count;
+  OK(code);
+  OK(MPI_File_get_position(f, &pointer));
+  OK(MPI_File_get_byte_offset(f, pointer, &byte));
+  MPI_Get_count(&status, MPI_INT, &count);
+  NOTE("%d ints, pointer %lld, byte %lld", count, (long long)pointer, (long long)byte);
+  MPI_Status_set_elements(&status, MPI_INT, 0); /* ROMIO leaves the status of an empty call as it was */
+}
+
+static void settle(MPI_File f) {
+  OK(MPI_File_sync(f));
+  MPI_Barrier(MPI_COMM_WORLD);
+  OK(MPI_File_sync(f));
+}
+
+static void pointers(MPI_File f) {
+  MPI_Offset size;
+  interleave(f, 7);
+  observe(f, MPI_File_write(f, data, 10, MPI_INT, &status));
+  observe(f, MPI_File_write_all(f, data + 10, 4, MPI_INT, &status));
+  observe(f, MPI_File_write_at(f, 40, data + 40, 30, MPI_INT, &status));
+  observe(f, MPI_File_write(f, data + 14, 6, MPI_INT, &status));
+  observe(f, MPI_File_seek(f, 10, MPI_SEEK_CUR));
+  observe(f, MPI_File_write(f, data + 30, 10, MPI_INT, &status));
+  observe(f, MPI_File_seek(f, 20, MPI_SEEK_SET));
+  observe(f, MPI_File_write_all(f, data + 20, 10, MPI_INT, &status));
+  settle(f);
+  OK(MPI_File_get_size(f, &size));
+  CHECK(size == 13 + 4 * 70 * ranks);
+  interleave(f, 7);
+  observe(f, MPI_File_read(f, got, 33, MPI_INT, &status));
+  observe(f, MPI_File_read_all(f, got + 33, 37, MPI_INT, &status));
+  CHECK(memcmp(got, data, 4 * 70) == 0);
+}
+
+static void nonblocking(MPI_File f) {
+  MPI_Request request;
+  interleave(f, 7);
+  observe(f, MPI_File_write(f, data, 10, MPI_INT, &status));
+  OK(MPI_File_iwrite(f, data + 10, 15, MPI_INT, &request));
+  observe(f, MPI_Wait(&request, &status));
+  observe(f, MPI_File_write(f, data + 25, 10, MPI_INT, &status));
+  settle(f);
+  OK(MPI_File_write_all_begin(f, data + 35, 21, MPI_INT));
+  OK(MPI_File_write_all_end(f, data + 35, MPI_STATUS_IGNORE));
+  observe(f, MPI_File_write_all(f, data + 56, 14, MPI_INT, &status));
+  settle(f);
+  observe(f, MPI_File_read_at_all(f, 0, got, 70, MPI_INT, &status));
+  CHECK(memcmp(got, data, 4 * 70) == 0);
+}
+
+/* The library serves half of the ranks while the interposer serves their neighbours. */
+static void mixed(MPI_File f) {
+  MPI_Request request;
+  interleave(f, 1);
+  for (int at = 0; at < N; at += 10) {
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (rank % 2) OK(MPI_File_write_at(f, at, data + at, 10, MPI_INT, &status));
+    else OK(MPI_File_iwrite_at(f, at, data + at, 10, MPI_INT, &request)), OK(MPI_Wait(&request, &status));
+  }
+}
+
+static void ends(MPI_File f) {
+  OK(MPI_File_write_ordered(f, data, 10, MPI_INT, MPI_STATUS_IGNORE));
+  close_all(f);
+  f = open_all(doing, MPI_MODE_RDWR | MPI_MODE_APPEND);
+  MPI_Barrier(MPI_COMM_WORLD);
+  observe(f, MPI_File_write_all(f, data, rank == 1 ? 5 : 0, MPI_INT, &status));
+  settle(f);
+  observe(f, MPI_File_seek(f, -12, MPI_SEEK_END));
+  observe(f, MPI_File_read(f, got, 1, MPI_INT, &status));
+  observe(f, MPI_File_read_at(f, 40 * ranks, got, 100, MPI_INT, &status));
+  NOTE("read %d, then %d", got[4], got[5]);
+  observe(f, MPI_File_read_at(f, 1L << 33, got, 100, MPI_INT, &status));
+  close_all(f);
+}
+
+static void statuses(MPI_File f) {
+  MPI_Datatype triple;
+  MPI_Count elements;
+  int count;
+  MPI_Type_vector(3, 1, 2, MPI_INT, &triple);
+  triple = committed(triple);
+  interleave(f, 4);
+  OK(MPI_File_write_all(f, data, 5 + rank, triple, &status));
+  MPI_Get_count(&status, triple, &count);
+  MPI_Get_elements_x(&status, triple, &elements);
+  CHECK(count == 5 + rank && elements == 3 * count);
+  OK(MPI_File_write_all(f, data, 2, triple, MPI_STATUS_IGNORE));
+#if MPI_VERSION >= 4
+  observe(f, MPI_File_write_all_c(f, data, 9, MPI_INT, &status));
+  observe(f, MPI_File_read_at_c(f, 2, got, 9, MPI_INT, &status));
+#endif
+}
+
+static void empty(MPI_File f) {
+  MPI_Datatype view = MPI_INT;
+  if (rank != 1) MPI_Type_contiguous(0, MPI_INT, &view), view = committed(view);
+  OK(MPI_File_set_view(f, 5, MPI_INT, view, "native", MPI_INFO_NULL));
+  OK(MPI_File_write_at_all(f, 0, rank == 1 ? data : NULL, rank == 1 ? N : 0, MPI_INT, &status));
+  interleave(f, 3);
+  observe(f, MPI_File_write_all(f, NULL, 0, MPI_INT, &status));
+  observe(f, MPI_File_read_all(f, NULL, 0, MPI_INT, &status));
+}
+
+static void addresses(MPI_File f) {
+  MPI_Aint where[2];
+  MPI_Datatype scattered;
+  int on_stack[3] = {rank, 7, 8};
+  MPI_Get_address(on_stack, where);
+  MPI_Get_address(data, where + 1);
+  MPI_Type_create_hindexed(2, (int[]){3, 20}, where, MPI_INT, &scattered);
+  interleave(f, 5);
+  observe(f, MPI_File_write(f, MPI_BOTTOM, 1, committed(scattered), &status));
+}
+
+/* Only one rank has a type that the interposer gives up on. */
+static void deep(MPI_File f) {
+  MPI_Datatype type = MPI_INT;
+  for (int i = 0; rank == 1 && i < 200; i++) MPI_Type_contiguous(1, type, &type), type = committed(type);
+  interleave(f, 7);
+  observe(f, MPI_File_write_all(f, data, 21, type, &status));
+  observe(f, MPI_File_write_all(f, data + 21, 21, MPI_INT, &status));
+}
+
+/* Only one rank has a view that repeats bytes, which the daemon does not take. Nor does Open MPI. */
+static void overlap(MPI_File f) {
+  MPI_Datatype view = MPI_INT;
+  OK(MPI_File_write_at_all(f, 0, data, rank == 0 ? N : 0, MPI_INT, &status));
+  close_all(f);
+  f = open_all(doing, MPI_MODE_RDONLY);
+#ifndef OPEN_MPI
+  if (rank == 1) MPI_Type_indexed(3, (int[]){1, 1, 2}, (int[]){2, 2, 5}, MPI_INT, &view), view = committed(view);
+#endif
+  OK(MPI_File_set_view(f, 0, MPI_INT, view, "native", MPI_INFO_NULL));
+  OK(MPI_File_read_all(f, got, 4, MPI_INT, &status));
+  NOTE("read %d %d %d %d", got[0], got[1], got[2], got[3]);
+  close_all(f);
+}
+
+static void external32(MPI_File f) {
+  OK(MPI_File_set_view(f, 4 * N * rank, MPI_INT, MPI_INT, "external32", MPI_INFO_NULL));
+  observe(f, MPI_File_write_all(f, data, N, MPI_INT, &status));
+}
+
+static void atomic(MPI_File f) {
+  interleave(f, 7);
+  OK(MPI_File_set_atomicity(f, 1));
+  observe(f, MPI_File_write(f, data, 20, MPI_INT, &status));
+  OK(MPI_File_set_atomicity(f, 0));
+  settle(f);
+  observe(f, MPI_File_write(f, data, 20, MPI_INT, &status));
+}
+
+static int handled;
+static void handle(MPI_File *f, int *code, ...) { handled = f ? class_of(*code) : -1; }
+
+static void refused(int code) {
+  NOTE("class %d, handler %d", class_of(code), handled);
+  CHECK(code != MPI_SUCCESS);
+  handled = 0;
+}
+
+static void mistakes(MPI_File f) {
+  MPI_Errhandler handler;
+  MPI_File_create_errhandler(handle, &handler);
+  MPI_File_set_errhandler(f, handler);
+  refused(MPI_File_write(f, data, -1, MPI_INT, &status));
+  refused(MPI_File_write_all(f, data, 1, MPI_DATATYPE_NULL, &status));
+  observe(f, MPI_File_write_at_all(f, 8 * rank, data, 2, MPI_INT, &status));
+  close_all(f);
+  f = open_all(doing, MPI_MODE_RDONLY);
+  MPI_File_set_errhandler(f, handler);
+  refused(MPI_File_write_at(f, 0, data, 1, MPI_INT, &status));
+  close_all(f);
+  refused(MPI_File_open(MPI_COMM_WORLD, "missing", MPI_MODE_RDONLY, MPI_INFO_NULL, &f));
+}
+
+/* Several files are open at once: on other communicators, off the mount, and one that goes at its close. */
+static void several(MPI_File f) {
+  char own[32], elsewhere[4096];
+  snprintf(own, sizeof own, "own.%d", rank);
+  snprintf(elsewhere, sizeof elsewhere, "%s/outside", outside);
+  MPI_File files[] = {f, open_all("doomed", CREATE | MPI_MODE_DELETE_ON_CLOSE), open_all(elsewhere, CREATE), f};
+  OK(MPI_File_open(MPI_COMM_SELF, own, CREATE, MPI_INFO_NULL, &files[3]));
+  for (int i = 0; i < 4; i++) interleave(files[i], i + 2);
+  for (int i = 0; i < 8; i++) observe(files[i % 4], MPI_File_write_all(files[i % 4], data + i, 60, MPI_INT, &status));
+  for (int i = 0; i < 4; i++) close_all(files[i]);
+
+#ifndef OPEN_MPI /* it needs one name on all ranks */
+  f = open_all(rank == 0 ? elsewhere : doing, MPI_MODE_RDONLY); /* the ranks disagree on whether it is lexfs */
+  OK(MPI_File_read_at_all(f, 0, got, 0, MPI_INT, &status));
+  close_all(f);
+#endif
+}
+
+static void play(const char *name, void scene(MPI_File), int closes) {
+  memset(got, 0, sizeof got);
+  MPI_File f = open_all(doing = name, CREATE);
+  scene(f);
+  if (!closes) close_all(f);
+}
+#define PLAY(scene, closes) play(#scene, scene, closes)
+
+int main(int argc, char **argv) {
+  begin();
+  CHECK(argc == 2);
+  outside = argv[1];
+  for (int i = 0; i < N; i++) data[i] = 1000 * (rank + 1) + i;
+  PLAY(pointers, 0), PLAY(nonblocking, 0), PLAY(ends, 1), PLAY(statuses, 0), PLAY(empty, 0), PLAY(addresses, 0);
+  PLAY(mixed, 0), PLAY(deep, 0), PLAY(overlap, 1), PLAY(external32, 0), PLAY(atomic, 0);
+  PLAY(mistakes, 1), PLAY(several, 1);
+  return end();
+}

@@ -1,0 +1,12 @@
+/* Preloaded into MPICH's ranks, which have no setting for this: give up the core when a poll finds nothing. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <sched.h>
+
+unsigned ucp_worker_progress(void *worker) {
+  static unsigned (*progress)(void *);
+  if (!progress) progress = (unsigned (*)(void *))dlsym(RTLD_NEXT, "ucp_worker_progress");
+  unsigned events = progress(worker);
+  if (events == 0) sched_yield();
+  return events;
+}
