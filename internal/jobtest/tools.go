@@ -82,6 +82,25 @@ func findRoot() (string, error) {
 // Binary returns $LEXFS_TEST_BINARY, or else builds lexfs, with the race detector if the test has it.
 func Binary(t testing.TB) string {
 	t.Helper()
+	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		return binary(t, raceBuild)
+	}
+	return PlainBinary(t)
+}
+
+// PlainBinary is Binary without the race detector, which multiplies a daemon's memory.
+func PlainBinary(t testing.TB) string {
+	t.Helper()
+	return binary(t, plainBuild)
+}
+
+var (
+	plainBuild = sync.OnceValues(func() (string, error) { return build(false) })
+	raceBuild  = sync.OnceValues(func() (string, error) { return build(true) })
+)
+
+func binary(t testing.TB, build func() (string, error)) string {
+	t.Helper()
 	if path := os.Getenv("LEXFS_TEST_BINARY"); path != "" {
 		return path
 	}
@@ -93,7 +112,7 @@ func Binary(t testing.TB) string {
 	return path
 }
 
-var build = sync.OnceValues(func() (string, error) {
+func build(race bool) (string, error) {
 	// Looking at the sources makes them inputs of the test, so that "go test" reuses no stale result.
 	for _, dir := range []string{"cmd", "internal"} {
 		err := filepath.WalkDir(filepath.Join(root, dir), func(path string, _ fs.DirEntry, _ error) error {
@@ -104,9 +123,9 @@ var build = sync.OnceValues(func() (string, error) {
 			return "", err
 		}
 	}
-	dir, race := filepath.Join(root, "bin", "test"), false
-	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
-		dir, race = dir+"-race", true
+	dir := filepath.Join(root, "bin", "test")
+	if race {
+		dir += "-race"
 	}
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return "", err
@@ -127,7 +146,7 @@ var build = sync.OnceValues(func() (string, error) {
 		return "", fmt.Errorf("building lexfs: %w\n%s", err, out)
 	}
 	return path, nil
-})
+}
 
 // Compile builds one source file and returns the program. A relative source that is not in the working
 // directory is looked for in test/clients.
