@@ -91,7 +91,9 @@ func (fs *filesystem) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.A
 	if size, ok := in.GetSize(); ok {
 		valid &^= fuse.FATTR_ATIME | fuse.FATTR_MTIME // truncating sets them
 		if fh, ok := in.GetFh(); ok {
-			err = fs.resize(fs.handles.get(fh), path, int64(size))
+			own := fs.handles.get(fh)
+			own.writer.Store(in.Pid)
+			err = fs.resize(own, path, int64(size))
 		} else if err = fs.stillNamed(h, path); err == nil {
 			err = fs.truncatePath(n.kind, path, int64(size))
 		}

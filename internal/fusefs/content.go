@@ -74,17 +74,38 @@ func (b block) Abandon() error       { return b.Interrupt() }
 type passthrough struct {
 	backing.File
 	report func(error) // fails the job, since applications ignore errors
-	dirty  atomic.Bool // written since it was last settled
+	failed atomic.Pointer[error]
+
+	dirty    atomic.Bool // written since it was last settled
+	settling sync.Mutex
 
 	mu        sync.RWMutex
 	appending bool // the descriptor's O_APPEND, which the application may change at any time
 }
 
+// checked makes an error stick to the handle, and returns the first that did.
 func (f *passthrough) checked(err error) error {
-	if err != nil {
+	if err != nil && f.failed.CompareAndSwap(nil, new(err)) {
 		f.report(err)
 	}
+	if first := f.failed.Load(); first != nil {
+		return *first
+	}
+	return nil
+}
+
+// reshaped tells a failure of the backing from a mere refusal, such as of an fallocate mode.
+func (f *passthrough) reshaped(err error) error {
+	if errors.Is(err, unix.EIO) || errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) {
+		return f.checked(err)
+	}
 	return err
+}
+
+func (f *passthrough) Truncate(size int64) error { return f.reshaped(f.File.Truncate(size)) }
+
+func (f *passthrough) Allocate(mode uint32, off, n int64) error {
+	return f.reshaped(f.File.Allocate(mode, off, n))
 }
 
 func (f *passthrough) Read(_ *layout.View, off int64, p []byte) (int, error) {
@@ -100,6 +121,9 @@ func (f *passthrough) Write(_ *layout.View, off int64, p []byte) error { return 
 func (f *passthrough) Append(p []byte) (int64, error) { return 0, f.write(p, 0, true) }
 
 func (f *passthrough) write(p []byte, off int64, appending bool) error {
+	if err := f.checked(nil); err != nil {
+		return err
+	}
 	f.mu.RLock()
 	if f.appending == appending {
 		defer f.mu.RUnlock()
@@ -124,12 +148,14 @@ func (f *passthrough) Deliver() error {
 }
 
 func (f *passthrough) Flush() error {
+	f.settling.Lock()
+	defer f.settling.Unlock()
 	if !f.dirty.Swap(false) {
-		return nil
+		return f.checked(nil)
 	}
 	return f.checked(f.Settle())
 }
 
 func (f *passthrough) Abandon() error { return f.Flush() }
 func (f *passthrough) Sync() error    { return f.checked(f.File.Sync()) }
-func (f *passthrough) Release() error { return errors.Join(f.Flush(), f.Close()) }
+func (f *passthrough) Release() error { return errors.Join(f.Flush(), f.checked(f.Close())) }

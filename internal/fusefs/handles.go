@@ -31,7 +31,7 @@ type handle struct {
 
 	view       atomic.Pointer[layout.View]
 	interposed atomic.Bool   // the interposer has sent a view, if only the identity
-	writer     atomic.Uint32 // the thread that wrote last, or 0
+	writer     atomic.Uint32 // the thread that changed the file last, or 0
 	unflushed  atomic.Bool
 	described  atomic.Bool // the file has a description that a change at or past payload makes false
 	payload    int64

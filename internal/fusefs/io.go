@@ -88,6 +88,7 @@ func (fs *filesystem) Fsync(_ <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
 
 func (fs *filesystem) Fallocate(_ <-chan struct{}, in *fuse.FallocateIn) fuse.Status {
 	h, off, n := fs.handles.get(in.Fh), int64(in.Offset), int64(in.Length)
+	h.writer.Store(in.Pid)
 	if h.described.Load() && in.Mode != unix.FALLOC_FL_KEEP_SIZE {
 		st, err := h.content.Stat()
 		if err == nil && (in.Mode != 0 || off+n > st.Size) {
@@ -130,6 +131,8 @@ func (fs *filesystem) undescribe(h *handle, path string) error {
 		return nil
 	}
 	err := fs.Blocks.Removed(path)
-	h.described.Store(err != nil)
+	if h.described.Store(err != nil); err != nil {
+		fs.Node.Report(path, err) // the change is refused, and applications ignore that
+	}
 	return err
 }

@@ -112,10 +112,13 @@ func (fs *filesystem) discard(h *handle) {
 }
 
 // adopt gives a handle to the kernel, or discards it.
-func (fs *filesystem) adopt(n *inode, h *handle, flags uint32, out *fuse.OpenOut) error {
+func (fs *filesystem) adopt(n *inode, h *handle, thread, flags uint32, out *fuse.OpenOut) error {
 	if err := fs.inodes.attach(n, h); err != nil {
 		fs.discard(h)
 		return err
+	}
+	if flags&unix.O_TRUNC != 0 {
+		h.writer.Store(thread)
 	}
 	fs.handles.put(h)
 	out.Fh, out.OpenFlags = h.fh, kernelFlags(n.kind, flags)
@@ -134,7 +137,7 @@ func (fs *filesystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut
 		h, err = fs.open(path, n.kind, flags, 0)
 	}
 	if err == nil {
-		err = fs.adopt(n, h, in.Flags, out)
+		err = fs.adopt(n, h, in.Pid, in.Flags, out)
 	}
 	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ELOOP) || errors.Is(err, unix.ESTALE) {
 		fs.expectRetry(in.Pid, path, n.kind, flags)
@@ -163,7 +166,7 @@ func (fs *filesystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, 
 		return fs.status(err)
 	}
 	n := fs.entry(path, k, &st, in.Pid, &out.EntryOut)
-	if err = fs.adopt(n, h, in.Flags, &out.OpenOut); err != nil {
+	if err = fs.adopt(n, h, in.Pid, in.Flags, &out.OpenOut); err != nil {
 		fs.inodes.forget(n.id, 1)
 	}
 	return fs.status(err)

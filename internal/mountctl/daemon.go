@@ -176,7 +176,7 @@ func (d *Daemon) assemble() (err error) {
 	if err != nil {
 		return exit.Errorf(exit.Unable, "node %d cannot start: %w", c.Node, err)
 	}
-	d.locks = locks.New(d.wire, c.Node, c.Nodes)
+	d.locks = locks.New(d.wire, c.Nodes)
 	d.blocks = checkpoint.NewMount(checkpoint.MountConfig{
 		Rules: c.Rules, Node: d.node, Wire: d.wire, Backing: d.files, Job: c.Job, Index: c.Node, Nodes: c.Nodes,
 		RowsPlacement: c.Placement == "rows", Background: background, Log: c.Log,

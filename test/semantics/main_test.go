@@ -35,6 +35,7 @@ var (
 var roles = map[string]func(fd int) error{
 	"fcntl": func(fd int) error { return lockRange(fd, unix.F_SETLKW, unix.F_WRLCK, 0, 0) },
 	"flock": func(fd int) error { return unix.Flock(fd, unix.LOCK_EX) },
+	"empty": func(fd int) error { return unix.Ftruncate(fd, 0) },
 	"write": func(fd int) error { _, err := unix.Write(fd, []byte("half")); return err },
 }
 

@@ -103,6 +103,8 @@ func TestBackgroundDrain(t *testing.T) {
 func TestKilledWriterLeavesItsFileInterrupted(t *testing.T) {
 	job := start(t, 2)
 	kill(child(t, "write", job.Path(0, "cut"), "ready"))
+	must(t, os.WriteFile(job.Path(0, "emptied"), []byte("old"), 0o644))
+	kill(child(t, "empty", job.Path(1, "emptied"), "ready"))
 
 	f := create(t, job.Path(1, "whole"))
 	put(t, f, 0, []byte("all"))
@@ -113,7 +115,7 @@ func TestKilledWriterLeavesItsFileInterrupted(t *testing.T) {
 
 	job.End()
 	fileHolds(t, filepath.Join(job.Backing, "cut"), []byte("half"))
-	for name, want := range map[string]string{"cut": "interrupted", "whole": "unverified"} {
+	for name, want := range map[string]string{"cut": "interrupted", "emptied": "interrupted", "whole": "unverified"} {
 		if r := jobtest.Lexfs(t, "check", filepath.Join(job.Backing, name)); !strings.Contains(r.Stdout, want) {
 			t.Errorf("%s should be %s: %s%s", name, want, r.Stdout, r.Stderr)
 		}
@@ -126,8 +128,12 @@ func TestFailedPassthroughWriteFailsTheJob(t *testing.T) {
 	must(t, unix.Mount("none", small, "tmpfs", 0, "size=1m"))
 	t.Cleanup(func() { must(t, unix.Unmount(small, unix.MNT_DETACH)) })
 	job := jobtest.Start(t, jobtest.Options{Backing: []string{small}, Flags: []string{"--rules", rulesFile(t, `passthrough = ["*.log"]`)}})
-	refused(t, "too much", os.WriteFile(job.Path(0, "full.log"), make([]byte, 2<<20), 0o644), unix.ENOSPC)
-	must(t, os.Truncate(job.Path(0, "full.log"), 0))
+	f := create(t, job.Path(0, "full.log"))
+	_, err := f.Write(make([]byte, 2<<20))
+	refused(t, "too much", err, unix.ENOSPC)
+	must(t, os.Truncate(f.Name(), 0))
+	refused(t, "fsync, with room again", f.Sync(), unix.ENOSPC)
+	refused(t, "close", f.Close(), unix.ENOSPC)
 	if r := job.End()[0]; r.Code != 1 || !strings.Contains(r.Stderr, "full.log") {
 		t.Errorf("the daemon exited with status %d", r.Code)
 	}

@@ -4,9 +4,12 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"strconv"
 	"sync"
 	"syscall"
 	"time"
+
+	"golang.org/x/sync/singleflight"
 
 	"github.com/lexfs/lexfs/internal/shuffle/wire"
 )
@@ -18,12 +21,14 @@ const (
 	// releaseLag is how long after a close its handle's release may still be on its way. The kernel sends
 	// the release, which drops flock locks, without waiting for it, and does not say which close is the last.
 	releaseLag = time.Second
+
+	probeEvery = 250 * time.Millisecond
 )
 
 // home holds the locks of the files whose keys hash to this node.
 type home struct {
-	wire *wire.Endpoint
-	node int
+	wire   *wire.Endpoint
+	probes singleflight.Group
 
 	mu      sync.Mutex
 	files   map[Key]*file
@@ -43,8 +48,8 @@ type waiter struct {
 	outcome chan error
 }
 
-func newHome(e *wire.Endpoint, node int) *home {
-	return &home{wire: e, node: node, files: map[Key]*file{}, tickets: map[ticket]*waiter{}}
+func newHome(e *wire.Endpoint) *home {
+	return &home{wire: e, files: map[Key]*file{}, tickets: map[ticket]*waiter{}}
 }
 
 // change runs do on a file's locks, then serves the queue.
@@ -86,7 +91,6 @@ func (h *home) set(from int, r request) (queued ticket, err error) {
 	if want.Mode > Exclusive || want.Start > want.End || want.End > math.MaxInt64 {
 		return 0, syscall.EINVAL
 	}
-	var holders []int
 	h.change(r.Key, func(f *file) {
 		if h.wire.Dead(from) { // nothing would ever drop this lock
 			err = wire.ErrDead
@@ -100,8 +104,8 @@ func (h *home) set(from int, r request) (queued ticket, err error) {
 			// As in Linux, a conversion lets go first, so that two readers can both upgrade.
 			f.locks = slices.DeleteFunc(f.locks, func(l held) bool { return l.sameOwner(want) })
 		}
-		var giveUp time.Time
-		if holders, giveUp = f.obstacles(want); len(holders) == 0 {
+		holders, giveUp := f.obstacles(want)
+		if len(holders) == 0 {
 			f.locks = apply(f.locks, want)
 			return
 		}
@@ -116,16 +120,17 @@ func (h *home) set(from int, r request) (queued ticket, err error) {
 		h.last++
 		queued, h.tickets[h.last] = h.last, w
 	})
-	for _, node := range holders {
-		h.watch(node)
-	}
 	return queued, err
 }
 
-func (h *home) watch(node int) {
-	if node != h.node {
-		h.wire.Watch(node)
-	}
+// probe keeps a call pending on each node that w waits for, so that the wire notices a death at once.
+func (h *home) probe(w *waiter) {
+	h.change(w.key, func(f *file) {
+		holders, _ := f.obstacles(w.held)
+		for _, node := range holders {
+			h.probes.DoChan(strconv.Itoa(node), func() (any, error) { return nil, h.wire.Ping(node) })
+		}
+	})
 }
 
 // obstacles returns the nodes whose locks stand in the way of want, and until when all of those locks
@@ -162,11 +167,19 @@ func (h *home) await(from int, t ticket) (struct{}, error) {
 	if !w.giveUp.IsZero() {
 		defer time.AfterFunc(time.Until(w.giveUp), func() { h.end(w, syscall.EAGAIN) }).Stop()
 	}
-	err := <-w.outcome
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	delete(h.tickets, t)
-	return struct{}{}, err
+	tick := time.NewTicker(probeEvery)
+	defer tick.Stop()
+	for {
+		select {
+		case <-tick.C:
+			h.probe(w)
+		case err := <-w.outcome:
+			h.mu.Lock()
+			delete(h.tickets, t)
+			h.mu.Unlock()
+			return struct{}{}, err
+		}
+	}
 }
 
 func (h *home) cancel(from int, t ticket) (struct{}, error) {
@@ -177,13 +190,12 @@ func (h *home) cancel(from int, t ticket) (struct{}, error) {
 }
 
 func (h *home) test(from int, r request) (found Lock, _ error) {
-	want, holder := held{Lock: r.Lock, node: from}, h.node
+	want, holder := held{Lock: r.Lock, node: from}, from
 	h.change(r.Key, func(f *file) {
 		if i := slices.IndexFunc(f.locks, func(l held) bool { return l.blocks(want) }); i >= 0 {
 			found, holder = f.locks[i].Lock, f.locks[i].node
 		}
 	})
-	h.watch(holder)
 	if holder != from {
 		found.Pid = 0
 	}

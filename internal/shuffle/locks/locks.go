@@ -63,8 +63,8 @@ type Table struct {
 type taker struct{ owner, handle uint64 }
 
 // New registers the table's handlers, so it must be called before the endpoint has peers.
-func New(e *wire.Endpoint, node, nodes int) *Table {
-	h := newHome(e, node)
+func New(e *wire.Endpoint, nodes int) *Table {
+	h := newHome(e)
 	wire.Serve(e, methodSet, h.set)
 	wire.Serve(e, methodAwait, h.await)
 	wire.Serve(e, methodCancel, h.cancel)

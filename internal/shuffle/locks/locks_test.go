@@ -32,7 +32,7 @@ func startJob(t *testing.T, nodes int, change func(*wire.Config)) []*Table {
 			t.Fatal(err)
 		}
 		t.Cleanup(func() { e.Close() })
-		tables = append(tables, New(e, node, nodes))
+		tables = append(tables, New(e, nodes))
 	}
 	for _, table := range tables {
 		for node, other := range tables {
