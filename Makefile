@@ -9,7 +9,7 @@ ifndef VERSION
 VERSION := $(patsubst v%,%,$(shell git describe --tags --match 'v[0-9]*' --dirty 2>/dev/null || \
 	echo "0.1.0+g$$(git describe --always --dirty 2>/dev/null || echo unknown)"))
 endif
-BUILD = CGO_ENABLED=0 go build -ldflags '-X github.com/lexfs/lexfs/internal/version.release=$(VERSION)'
+BUILD = CGO_ENABLED=0 go build -trimpath -buildvcs=false -ldflags '-X github.com/lexfs/lexfs/internal/version.release=$(VERSION)'
 
 # The race detector needs a C compiler.
 RACE ?= $(shell [ "$$(go env CGO_ENABLED)" = 1 ] && command -v $$(go env CC) >/dev/null && echo -race)

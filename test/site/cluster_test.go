@@ -67,7 +67,8 @@ func (c *cluster) command(argv ...string) *exec.Cmd {
 	ns := fmt.Sprintf("/proc/%d/ns/", c.holder)
 	cmd := command("", slices.Concat([]string{"nsenter", "--net=" + ns + "net", "--uts=" + ns + "uts", "--ipc=" + ns + "ipc",
 		"--mount=" + ns + "mnt", "--pid=" + ns + "pid_for_children", "--"}, argv)...)
-	cmd.Env = []string{"PATH=" + c.prefix + "/bin:/usr/bin:/bin", "LEXFS_LISTEN=127.0.0.1", "LEXFS_MEMORY=64M", "GORACE=atexit_sleep_ms=0"}
+	cmd.Env = []string{"PATH=" + c.prefix + "/bin:/usr/bin:/bin", "HOME=/run/home",
+		"LEXFS_LISTEN=127.0.0.1", "LEXFS_MEMORY=64M", "GORACE=atexit_sleep_ms=0"}
 	return cmd
 }
 

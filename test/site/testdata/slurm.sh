@@ -31,7 +31,8 @@ mount -t overlay -o lowerdir=/etc,upperdir=/run/etc,workdir=/run/work overlay /e
 # Under a new name, since a container may have these bound from outside.
 printf '127.0.0.1 localhost\n10.77.0.1 head n1 n2\n' >/run/hosts
 touch /etc/hosts && mount --bind /run/hosts /etc/hosts
-echo 'scientist:x:4242:4242::/tmp:/bin/sh' >>/etc/passwd
+install -d -o 4242 /run/home
+echo 'scientist:x:4242:4242::/run/home:/bin/sh' >>/etc/passwd
 echo 'scientist:x:4242:' >>/etc/group
 : >/etc/fuse.conf
 mkdir -p /etc/lexfs /etc/slurm
