@@ -58,7 +58,7 @@ type Stats struct {
 	MemoryUsed int64         `json:"memory_used"`
 	OpenFiles  int           `json:"open_files"`
 	Total      Counters      `json:"total"`
-	Files      []FileStats   `json:"files"`   // those in use, and the latest large ones
+	Files      []FileStats   `json:"files"`   // the latest of those in use and of the large ones
 	SentTo     map[int]int64 `json:"sent_to"` // bytes written to each other node
 }
 

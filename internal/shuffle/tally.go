@@ -6,12 +6,17 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/lexfs/lexfs/internal/shuffle/wire"
 )
 
 const (
 	// A node keeps the figures of its latest maxLarge files that were at least largeFile long.
 	largeFile = 1 << 20
 	maxLarge  = 256
+	// maxListed keeps a snapshot within one message. A file takes its path and up to listedCost bytes.
+	maxListed  = wire.MaxHead / 2
+	listedCost = 400
 )
 
 // activity says where some time went.
@@ -86,6 +91,13 @@ func (n *Node) Stats() Stats {
 	}
 	n.mu.Unlock()
 	slices.SortFunc(s.Files, func(a, b FileStats) int { return cmp.Or(a.First.Compare(b.First), cmp.Compare(a.ID, b.ID)) })
+	room := maxListed
+	for i, f := range slices.Backward(s.Files) {
+		if room -= listedCost + len(f.Path); room < 0 {
+			s.Files = s.Files[i+1:]
+			break
+		}
+	}
 	for node := range n.sentTo {
 		if sent := n.sentTo[node].Load(); sent > 0 {
 			s.SentTo[node] = sent

@@ -2,6 +2,7 @@ package shuffle
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"slices"
 	"sync"
@@ -308,4 +309,16 @@ func TestARemovedFileWhoseHandleIsStaleIsNoLoss(t *testing.T) {
 	j.release(h)
 	j.eventually("its record ends", func() bool { return len(j.nodes[0].allFiles()) == 0 || j.lists("scratch") })
 	j.check(j.finish())
+}
+
+func TestStatsFitInAMessageHoweverManyFilesAreOpen(t *testing.T) {
+	const method, files = 255, 4000
+	j := start(t, setup{nodes: 1, memory: 1 << 20, extent: 8 << 10})
+	n := j.nodes[0]
+	for id := range uint64(files) {
+		must(n.learn(info{ID: id, Ino: id, Path: fmt.Sprintf("%0100d", id), Placement: layout.Striped(8<<10, 1, 0, nil)}))
+	}
+	wire.Serve(n.cfg.Wire, method, func(int, none) (Stats, error) { return n.Stats(), nil })
+	_, err := wire.Ask[none, Stats](n.cfg.Wire, 0, method, none{})
+	j.check(err)
 }
