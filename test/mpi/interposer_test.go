@@ -83,7 +83,7 @@ func TestInterposer(t *testing.T) {
 			})
 			t.Run("calls", func(t *testing.T) {
 				r := likeTheLibrary(t, s, job, s.compile(t, "testdata/calls.c"), t.TempDir())
-				for scene, want := range map[string]int{"pointers": 0, "ends": 0, "statuses": 0, "empty": 0, "addresses": 0, "several": 0,
+				for scene, want := range map[string]int{"pointers": 0, "ends": 0, "statuses": 0, "empty": 0, "addresses": 0, "several": 0, "irregular": 0,
 					"nonblocking": 2, "deep": 1, "atomic": 1, "external32": 1} {
 					if served, left := calls(r, scene); left != 4*want || served+left == 0 {
 						t.Errorf("%s: %d calls served and %d left to the library, want %d left", scene, served, left, 4*want)
@@ -105,7 +105,7 @@ func TestInterposer(t *testing.T) {
 // One library writes and the other reads, so that the bytes pass only twice.
 func TestMoreThan2GiBInOneCall(t *testing.T) {
 	t.Parallel()
-	job := jobtest.Start(t, jobtest.Options{Nodes: 2})
+	job := jobtest.Start(t, jobtest.Options{Nodes: 2, Prepare: withoutRaceDetector(t)})
 	for i, s := range []stack{mpich.interposed(), ompio.interposed()} {
 		cmd := s.command(t, 2, job.Mounts, s.compile(t, "testdata/large.c"), []string{"write", "read"}[i])
 		allServed(t, succeed(t, jobtest.Spawn(t, cmd).Wait()))
@@ -162,6 +162,15 @@ func TestOtherProgramsAreUntouched(t *testing.T) {
 		if r := succeed(t, jobtest.Spawn(t, cmd).Wait()); !strings.Contains(r.Stderr, "built for another MPI") {
 			t.Errorf("the interposer for %s did not stand aside under %s", own, other)
 		}
+	}
+}
+
+func TestMPILoadedLateAndLocally(t *testing.T) {
+	t.Parallel()
+	job := jobtest.Start(t, jobtest.Options{Nodes: 2})
+	for _, s := range []stack{mpich.interposed(), ompio.interposed()} {
+		module := s.compile(t, "lattice_mpiio.c", "-shared", "-fPIC")
+		allServed(t, s.run(t, job.Mounts, compile(t, "cc", "testdata/loader.c"), module, s.mpi))
 	}
 }
 

@@ -167,7 +167,8 @@ const memory = 32 << 20
 var tenfold = lattice{way: "blocks", global: [4]int64{32, 16, 16, 144}}
 
 func smallJob(t *testing.T, backing []string) *jobtest.Job {
-	return jobtest.Start(t, jobtest.Options{Backing: backing[:2], Flags: append(tenfold.rules(t, "4.1.1.1"), "--memory", fmt.Sprint(memory))})
+	flags := append(tenfold.rules(t, "4.1.1.1"), "--memory", fmt.Sprint(memory))
+	return jobtest.Start(t, jobtest.Options{Backing: backing[:2], Flags: flags, Prepare: withoutRaceDetector(t)})
 }
 
 func tenTimesTheMemory(t *testing.T, backing []string) {

@@ -181,6 +181,11 @@ func once(t *testing.T, key string, build func() string) string {
 	return built.paths[key]
 }
 
+// withoutRaceDetector prepares the daemons of a job that moves gigabytes, or whose memory is measured.
+func withoutRaceDetector(t *testing.T) func(int, *exec.Cmd) {
+	return func(_ int, cmd *exec.Cmd) { cmd.Path = jobtest.PlainBinary(t) }
+}
+
 // subdirs makes a new directory in a job, and returns its path on each node.
 func subdirs(t *testing.T, job *jobtest.Job, name string) (dirs []string) {
 	t.Helper()

@@ -125,6 +125,25 @@ static void addresses(MPI_File f) {
   observe(f, MPI_File_write(f, MPI_BOTTOM, 1, committed(scattered), &status));
 }
 
+/* The view takes many ioctls to send, and the memory several pieces to pack. */
+static void irregular(MPI_File f) {
+  enum { RUNS = 3000, SLOT = 256 };
+  static int lengths[RUNS], places[RUNS], source[2 * RUNS * SLOT], back[2 * RUNS * SLOT];
+  MPI_Datatype view, memory;
+  int total = 0;
+  srandom(rank);
+  for (int i = 0; i < RUNS; i++) total += lengths[i] = 1 + random() % SLOT, places[i] = (i * ranks + rank) * SLOT;
+  for (int i = 0; i < total; i++) source[2 * i] = random();
+  MPI_Type_indexed(RUNS, lengths, places, MPI_INT, &view);
+  MPI_Type_vector(total, 1, 2, MPI_INT, &memory);
+  memory = committed(memory);
+  OK(MPI_File_set_view(f, 0, MPI_INT, committed(view), "native", MPI_INFO_NULL));
+  observe(f, MPI_File_write_at_all(f, 0, source, 1, memory, &status));
+  settle(f);
+  observe(f, MPI_File_read_at(f, 0, back, 1, memory, &status));
+  CHECK(memcmp(source, back, sizeof back) == 0);
+}
+
 /* Only one rank has a type that the interposer gives up on. */
 static void deep(MPI_File f) {
   MPI_Datatype type = MPI_INT;
@@ -220,6 +239,6 @@ int main(int argc, char **argv) {
   for (int i = 0; i < N; i++) data[i] = 1000 * (rank + 1) + i;
   PLAY(pointers, 0), PLAY(nonblocking, 0), PLAY(ends, 1), PLAY(statuses, 0), PLAY(empty, 0), PLAY(addresses, 0);
   PLAY(mixed, 0), PLAY(deep, 0), PLAY(overlap, 1), PLAY(external32, 0), PLAY(atomic, 0);
-  PLAY(mistakes, 1), PLAY(several, 1);
+  PLAY(irregular, 0), PLAY(mistakes, 1), PLAY(several, 1);
   return end();
 }
