@@ -11,7 +11,7 @@ import (
 
 func TestMarksAgreeWithAListOfBytes(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		size := rapid.IntRange(1, 400).Draw(t, "size")
+		size := rapid.OneOf(rapid.IntRange(1, 400), rapid.IntRange(8000, 14000)).Draw(t, "size")
 		b, err := New(size)
 		if err != nil {
 			t.Fatal(err)
