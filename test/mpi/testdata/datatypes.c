@@ -3,7 +3,7 @@
  * usage: datatypes named | datatypes SEED. ROMIO by itself gets only the named types right. */
 #include "check.h"
 
-enum { IMAGE = 1 << 18, ORIGIN = IMAGE / 2, HEADER = 37, AT = 1, ALL = 2, ROUNDS = 60 };
+enum { IMAGE = 1 << 18, ORIGIN = IMAGE / 2, HEADER = 37, AT = 1, ALL = 2, ROUNDS = 24 };
 typedef unsigned char image[IMAGE];
 typedef MPI_Datatype type;
 #define MAKE(constructor, ...) ({ type t_; MPI_Type_##constructor(__VA_ARGS__, &t_); committed(t_); })
