@@ -14,11 +14,19 @@ var coherentTypes = []uint32{
 	0x0BD00BD0, 0x47504653,
 }
 
+// typeOf returns the magic number of a descriptor's filesystem, or 0.
+func typeOf(fd int) uint32 {
+	var fs unix.Statfs_t
+	if unix.Fstatfs(fd, &fs) != nil {
+		return 0
+	}
+	return uint32(fs.Type)
+}
+
 // coherentDevice returns the device of a directory on such a filesystem, and otherwise 0.
 func coherentDevice(dir int) uint64 {
-	var fs unix.Statfs_t
 	var st unix.Stat_t
-	if unix.Fstatfs(dir, &fs) != nil || unix.Fstat(dir, &st) != nil || !slices.Contains(coherentTypes, uint32(fs.Type)) {
+	if unix.Fstat(dir, &st) != nil || !slices.Contains(coherentTypes, typeOf(dir)) {
 		return 0
 	}
 	return st.Dev

@@ -34,6 +34,7 @@ type Dir struct {
 	opts     Options
 	lustre   *lustre.FS // nil on any other filesystem
 	coherent uint64     // see coherentDevice
+	onFUSE   bool
 }
 
 // OpenDir opens a backing directory. Links in this one path are the user's own, and are followed.
@@ -52,7 +53,7 @@ func OpenDir(name string, o Options) (*Dir, error) {
 	if o.Kernel == nil {
 		o.Kernel = lustre.Linux{}
 	}
-	return &Dir{fd: fd, path: abs, opts: o, lustre: lustre.Probe(o.Kernel, fd, o.Striping), coherent: coherentDevice(fd)}, nil
+	return &Dir{fd: fd, path: abs, opts: o, lustre: lustre.Probe(o.Kernel, fd, o.Striping), coherent: coherentDevice(fd), onFUSE: typeOf(fd) == unix.FUSE_SUPER_MAGIC}, nil
 }
 
 // Path returns the directory's absolute path, for messages. It may lead into the mount.
@@ -149,7 +150,7 @@ func (d *Dir) Open(name string, flags int, mode uint32) (File, error) {
 	if _, err := unix.FcntlInt(uintptr(fd), unix.F_SETFL, flags&^unix.O_NONBLOCK); err != nil {
 		return nil, errors.Join(wrap("open", name, err), unix.Close(fd))
 	}
-	return &file{fd: fd, name: name, access: flags & unix.O_ACCMODE, fault: d.opts.Fault, kernel: d.opts.Kernel, lustre: d.lustre, coherent: d.coherent}, nil
+	return &file{fd: fd, name: name, access: flags & unix.O_ACCMODE, fault: d.opts.Fault, kernel: d.opts.Kernel, lustre: d.lustre, coherent: d.coherent, onFUSE: d.onFUSE}, nil
 }
 
 // Sub opens a directory within this one.
@@ -158,7 +159,7 @@ func (d *Dir) Sub(name string) (*Dir, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Dir{fd: fd, path: filepath.Join(d.path, name), opts: d.opts, lustre: d.lustre.Unstriped(), coherent: d.coherent}, nil
+	return &Dir{fd: fd, path: filepath.Join(d.path, name), opts: d.opts, lustre: d.lustre.Unstriped(), coherent: d.coherent, onFUSE: d.onFUSE}, nil
 }
 
 // Stat is lstat(2).

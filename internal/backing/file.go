@@ -3,8 +3,6 @@ package backing
 import (
 	"errors"
 	"io"
-	"sync"
-	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -19,6 +17,9 @@ type File interface {
 	// WriteDirect is WriteAt past the page cache, as far as alignment and the filesystem allow. The
 	// address of p must be congruent to off modulo the page size.
 	WriteDirect(p []byte, off int64) (int, error)
+	// ReadBulk and WriteBulk are ReadAt and WriteAt for bytes that this node will not want again.
+	ReadBulk(p []byte, off int64) (int, error)
+	WriteBulk(p []byte, off int64) (int, error)
 	// SetAppend sets or clears O_APPEND, under which WriteAt ignores its offset.
 	SetAppend(on bool) error
 	Truncate(size int64) error
@@ -36,9 +37,6 @@ type File interface {
 	Close() error
 }
 
-// directAlign suits every page size that Lustre clients use.
-const directAlign = 64 << 10
-
 type file struct {
 	fd       int
 	name     string
@@ -47,10 +45,9 @@ type file struct {
 	kernel   lustre.Kernel
 	lustre   *lustre.FS
 	coherent uint64
+	onFUSE   bool
 
-	openDirect sync.Once
-	directFd   int
-	direct     atomic.Bool // directFd is open, and has not refused a write
+	reading, writing direct
 }
 
 func (f *file) do(op Op, call func() error) error {
@@ -61,10 +58,12 @@ func (f *file) do(op Op, call func() error) error {
 	return wrap(string(op), f.name, err)
 }
 
-func (f *file) ReadAt(p []byte, off int64) (done int, err error) {
+func (f *file) ReadAt(p []byte, off int64) (int, error) { return f.read(f.fd, p, off) }
+
+func (f *file) read(fd int, p []byte, off int64) (done int, err error) {
 	for done < len(p) {
 		var n int
-		if err := f.do(OpRead, func() (err error) { n, err = unix.Pread(f.fd, p[done:], off+int64(done)); return err }); err != nil {
+		if err := f.do(OpRead, func() (err error) { n, err = unix.Pread(fd, p[done:], off+int64(done)); return err }); err != nil {
 			return done, err
 		}
 		if n == 0 {
@@ -97,34 +96,6 @@ func (f *file) write(fd int, p []byte, off int64) (done int, err error) {
 	return done, nil
 }
 
-func (f *file) WriteDirect(p []byte, off int64) (int, error) {
-	head := int(-off & (directAlign - 1))
-	body := max(len(p)-head, 0) &^ (directAlign - 1)
-	if body > 0 {
-		f.openDirect.Do(func() {
-			if fd, err := f.kernel.Openat(unix.AT_FDCWD, string(f.Inode()), f.access|unix.O_DIRECT|unix.O_CLOEXEC, 0); err == nil {
-				f.directFd = fd
-				f.direct.Store(true)
-			}
-		})
-	}
-	if body == 0 || !f.direct.Load() {
-		return f.WriteAt(p, off)
-	}
-	if n, err := f.WriteAt(p[:head], off); err != nil {
-		return n, err
-	}
-	n, err := f.write(f.directFd, p[head:head+body], off+int64(head))
-	if errors.Is(err, unix.EINVAL) {
-		f.direct.Store(false)
-	} else if err != nil {
-		return head + n, err
-	}
-	done := head + n
-	n, err = f.WriteAt(p[done:], off+int64(done))
-	return done + n, err
-}
-
 func (f *file) SetAppend(on bool) error {
 	flags, err := unix.FcntlInt(uintptr(f.fd), unix.F_GETFL, 0)
 	if flags &^= unix.O_APPEND; on {
@@ -144,16 +115,21 @@ func (f *file) Allocate(mode uint32, off, n int64) error {
 	return f.do(OpAllocate, func() error { return unix.Fallocate(f.fd, mode, off, n) })
 }
 
-func (f *file) Sync() error { return f.do(OpSync, func() error { return unix.Fsync(f.fd) }) }
+// A filesystem may hold back writes, and their errors, for each descriptor.
+func (f *file) Sync() error {
+	return f.do(OpSync, func() error { return errors.Join(f.writing.do(settle), unix.Fsync(f.fd)) })
+}
 
 func (f *file) Settle() error {
-	return f.do(OpClose, func() error {
-		dup, err := unix.FcntlInt(uintptr(f.fd), unix.F_DUPFD_CLOEXEC, 0)
-		if err != nil {
-			return err
-		}
-		return unix.Close(dup)
-	})
+	return f.do(OpClose, func() error { return errors.Join(f.writing.do(settle), settle(f.fd)) })
+}
+
+func settle(fd int) error {
+	dup, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	return unix.Close(dup)
 }
 
 func (f *file) Stat() (st unix.Stat_t, err error) {
@@ -167,8 +143,5 @@ func (f *file) Components() []layout.Component { return f.lustre.Components(f.fd
 
 func (f *file) Close() error {
 	err := f.fault.at(OpClose, f.name)
-	if f.directFd != 0 {
-		err = errors.Join(err, unix.Close(f.directFd))
-	}
-	return wrap("close", f.name, errors.Join(err, unix.Close(f.fd)))
+	return wrap("close", f.name, errors.Join(err, f.reading.do(unix.Close), f.writing.do(unix.Close), unix.Close(f.fd)))
 }

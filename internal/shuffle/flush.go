@@ -81,7 +81,7 @@ func (e *extent) writeOut() (writes, bytes int64, err error) {
 		return 0, 0, err
 	}
 	f.owned.freshen(s)
-	writeAt := s.WriteAt
+	writeAt := s.WriteBulk
 	if f.info().Placement.Direct(e.index) {
 		writeAt = s.WriteDirect
 	}

@@ -13,8 +13,8 @@ import (
 
 // storage is an owner's way to the backing file.
 type storage interface {
-	io.ReaderAt
-	io.WriterAt
+	ReadBulk(p []byte, off int64) (int, error)
+	WriteBulk(p []byte, off int64) (int, error)
 	WriteDirect(p []byte, off int64) (int, error)
 	Sync() error
 	Settle() error
@@ -133,9 +133,9 @@ func (k keeper) transfer(op byte, p []byte, off int64) (done int, err error) {
 	return done, nil
 }
 
-func (k keeper) ReadAt(p []byte, off int64) (int, error)      { return k.transfer(keeperRead, p, off) }
-func (k keeper) WriteAt(p []byte, off int64) (int, error)     { return k.transfer(keeperWrite, p, off) }
-func (k keeper) WriteDirect(p []byte, off int64) (int, error) { return k.WriteAt(p, off) }
+func (k keeper) ReadBulk(p []byte, off int64) (int, error)    { return k.transfer(keeperRead, p, off) }
+func (k keeper) WriteBulk(p []byte, off int64) (int, error)   { return k.transfer(keeperWrite, p, off) }
+func (k keeper) WriteDirect(p []byte, off int64) (int, error) { return k.WriteBulk(p, off) }
 func (k keeper) Sync() error                                  { _, err := k.call(keeperSync, nil, 0); return err }
 func (k keeper) Settle() error                                { _, err := k.call(keeperSettle, nil, 0); return err }
 func (k keeper) DropCache()                                   { _, _ = k.call(keeperDropCache, nil, 0) } // the read that follows fails too

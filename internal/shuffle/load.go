@@ -10,7 +10,10 @@ import (
 )
 
 const (
-	readAhead = 2 // extents of its own that an owner loads before they are asked for
+	// An owner loads its next extent before it is asked for, and one more for each loadsPerAhead that it
+	// has loaded, so that a short read does not pay for memory that only a long one needs.
+	loadsPerAhead = 16
+	maxAhead      = 4
 	// A read of up to smallRead bytes may be a stray one, for a header. It loads its extent only if
 	// strayReads came before it.
 	smallRead  = 64 << 10
@@ -165,7 +168,7 @@ func (f *file) readBacking(p []byte, off int64) error {
 			return err
 		}
 		f.owned.freshen(s)
-		n, err = s.ReadAt(p[:want], off)
+		n, err = s.ReadBulk(p[:want], off)
 		if errors.Is(err, io.EOF) && off+int64(n) < floor {
 			return fmt.Errorf("the backing file ends at %d, short of %d: it was truncated from outside the mount while open", off+int64(n), floor)
 		} else if err != nil && !errors.Is(err, io.EOF) {
@@ -179,16 +182,17 @@ func (f *file) readBacking(p []byte, off int64) error {
 // readAheadOf loads this owner's next extents, if memory is free for them.
 func (f *file) readAheadOf(index int64, flags byte) {
 	n, placement := f.node, &f.info().Placement
-	last := min((f.info().Floor-1)/f.extent, index+4*readAhead*int64(n.cfg.Nodes))
-	for next, found := index+1, 0; next <= last && found < readAhead; next++ {
+	depth := min(1+f.tally.loads()/loadsPerAhead, maxAhead)
+	last := min((f.info().Floor-1)/f.extent, index+4*depth*int64(n.cfg.Nodes))
+	for next, found := index+1, int64(0); next <= last && found < depth; next++ {
 		if placement.Owner(next) != n.cfg.Node {
 			continue
 		}
 		found++
 		f.owned.mu.Lock()
-		wanted := f.owned.extents[next] == nil
+		absent := f.owned.extents[next] == nil
 		f.owned.mu.Unlock()
-		if wanted {
+		if absent {
 			n.spawn(func() { f.loadAhead(next, flags) })
 		}
 	}

@@ -17,6 +17,10 @@ const (
 )
 
 const (
+	// Once shortQueue extents are on their way out, a new buffer is mapped only after reusesPerNew reuses.
+	shortQueue   = 2
+	reusesPerNew = 16
+
 	sweepEvery = time.Second
 	cleanAge   = 3 * time.Second
 	dirtyAge   = 30 * time.Second // as in the kernel's page cache
@@ -36,6 +40,7 @@ type memory struct {
 	queue    []*extent
 	evicting int // queued or being evicted
 	workers  int
+	reuses   int // since a buffer was last mapped
 	waiters  int
 	changed  chan struct{}
 	patience patience
@@ -74,7 +79,10 @@ func (m *memory) acquire(f *file, size int, w wait) (b *buffer.Buffer, err error
 			m.mu.Unlock()
 			return b, err
 		}
-		pause := m.makeRoom(began)
+		pause := maxPatience
+		if m.held+buffer.Cost(size) > m.limit {
+			pause = m.makeRoom(began)
+		}
 		m.mu.Unlock()
 		select {
 		case <-m.changed:
@@ -88,9 +96,11 @@ func (m *memory) take(size int) (b *buffer.Buffer, err error) {
 	cost := buffer.Cost(size)
 	if spares := m.spares[size]; len(spares) > 0 {
 		b, m.spares[size] = spares[len(spares)-1], spares[:len(spares)-1]
-	} else if m.held+cost > m.limit && m.held > 0 {
+		m.reuses++
+	} else if m.held+cost > m.limit && m.held > 0 || m.ratherReuse(size) {
 		return nil, nil
 	} else {
+		m.reuses = 0
 		m.unmap(m.limit - cost)
 		if b, err = buffer.New(size); err != nil {
 			return nil, err
@@ -104,6 +114,13 @@ func (m *memory) take(size int) (b *buffer.Buffer, err error) {
 		m.sweepLater()
 	}
 	return b, nil
+}
+
+// ratherReuse reports whether a caller should wait for a flush to free a buffer. The first touch of new
+// memory costs more than the rest of a write, and a longer queue for the backing ends no sooner. So
+// the queue grows slowly, unless the user has asked not to wait for the backing.
+func (m *memory) ratherReuse(size int) bool {
+	return m.evicting >= shortQueue && m.reuses < reusesPerNew && size >= maxChunk && !m.node.cfg.Background
 }
 
 // unmap frees spare buffers until no more than that much is mapped.

@@ -63,6 +63,12 @@ func (t *tally) add(c Counters, began time.Time, a activity) {
 	}
 }
 
+func (t *tally) loads() int64 {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.counters.Loads
+}
+
 func (f *file) stats() FileStats {
 	t := &f.tally
 	t.mu.Lock()
