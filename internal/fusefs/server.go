@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"runtime/debug"
 	"slices"
 	"strings"
@@ -89,6 +90,7 @@ func Mount(c Config) (*Server, error) {
 	if err != nil {
 		return nil, exit.Errorf(exit.Unable, "cannot mount at %s: %s; `lexfs doctor` checks what FUSE needs", c.Mountpoint, diagnose(err))
 	}
+	addProcessors()
 	s := &Server{fs: fs, done: make(chan struct{})}
 	s.mountID, _ = mountedAt(fs.Mountpoint)
 	go func() {
@@ -97,6 +99,15 @@ func Mount(c Config) (*Server, error) {
 	}()
 	return s, nil
 }
+
+// addProcessors makes up for the threads that wait in system calls. go-fuse has by now chosen to keep up
+// to one for each processor, and one more, reading /dev/fuse. Each holds on to its processor until the
+// runtime takes it back, and peers' messages would wait meanwhile.
+var addProcessors = sync.OnceFunc(func() {
+	const flushing = 3
+	cores := runtime.GOMAXPROCS(0)
+	runtime.GOMAXPROCS(cores + min(max(cores, 2), 16) + 1 + flushing)
+})
 
 func newFilesystem(c Config) (*filesystem, error) {
 	var err error

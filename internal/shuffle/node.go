@@ -6,7 +6,7 @@
 //   - As an opener it holds handles, cuts reads and writes into fragments and sends them to their
 //     owners: handle.go, write.go, batch.go, read.go, prefetch.go.
 //   - As an owner it buffers, flushes and loads extents within a fixed budget: owner.go, extent.go,
-//     flush.go, load.go, memory.go.
+//     flush.go, load.go, memory.go, evict.go.
 //   - As the home it keeps the file's record (size, members, first error) and leads whatever involves
 //     every member: record.go, home_*.go. An ordinary read or write does not pass through the home.
 //

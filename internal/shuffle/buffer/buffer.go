@@ -12,8 +12,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const hugePage = 2 << 20
-
 // Buffer is not safe for concurrent use. Bytes that were never written hold anything.
 type Buffer struct {
 	Data []byte // aligned to a page
@@ -25,23 +23,21 @@ type Buffer struct {
 // Cost returns the most memory that a buffer of size bytes takes.
 func Cost(size int) int64 { return int64(size + 8*markWords(size)) }
 
-func mmap(size int) ([]byte, error) {
-	b, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON)
+func mmap(size, flags int) ([]byte, error) {
+	b, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON|flags)
 	return b, os.NewSyscallError("mmap", err)
 }
 
-// New maps a clean buffer.
+// New maps a clean buffer. Its pages are filled in at once, which saves a fault for each. It does not ask
+// for huge ones: a hypervisor takes free huge pages back, and their first touch doubled the time of a burst.
 func New(size int) (*Buffer, error) {
-	data, err := mmap(size)
+	data, err := mmap(size, unix.MAP_POPULATE)
 	if err != nil {
 		return nil, err
 	}
-	mapped, err := mmap(8 * markWords(size))
+	mapped, err := mmap(8*markWords(size), 0)
 	if err != nil {
 		return nil, errors.Join(err, unix.Munmap(data))
-	}
-	if size >= hugePage { // the hint keeps a mapping from merging with its neighbours, and their number is limited
-		_ = unix.Madvise(data, unix.MADV_HUGEPAGE)
 	}
 	words := unsafe.Slice((*uint64)(unsafe.Pointer(&mapped[0])), len(mapped)/8)
 	return &Buffer{Data: data, mapped: mapped, marks: newMarks(size, words)}, nil
