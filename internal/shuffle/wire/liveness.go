@@ -18,6 +18,7 @@ var ErrDead = fmt.Errorf("daemon is dead: %w", syscall.EIO)
 const (
 	ticksPerTimeout = 20
 	pingTicks       = 2
+	idlePingTicks   = 5 // while no call waits for the peer
 	deadTicks       = 18
 	goodbyeTicks    = 2 // lets replies on the other lanes arrive
 )
@@ -132,8 +133,8 @@ func (e *Endpoint) next(distance int) *peer {
 func (p *peer) check(neighbour bool) {
 	known := p.addr.Load() != nil
 	heard, called := p.heard.Swap(false), p.called.Swap(false)
-	needed := p.calls.Load() > 0 || p.holding.Load() > 0 || neighbour ||
-		p.watched.Load() && (known || p.incarnation.Load() != nil)
+	awaited := p.calls.Load() > 0 || p.holding.Load() > 0
+	needed := awaited || neighbour || p.watched.Load() && (known || p.incarnation.Load() != nil)
 	if !needed || heard || called && !known {
 		p.silent = 0
 		return
@@ -149,7 +150,7 @@ func (p *peer) check(neighbour bool) {
 		}
 		p.bury(cause, true)
 		p.e.rollCall()
-	case p.silent >= pingTicks && known:
+	case known && (awaited && p.silent >= pingTicks || p.silent >= idlePingTicks):
 		p.ping()
 	}
 }
