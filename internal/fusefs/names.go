@@ -121,7 +121,8 @@ func (fs *filesystem) stillNamed(h *handle, path string) error {
 func (fs *filesystem) Readlink(_ <-chan struct{}, in *fuse.InHeader) ([]byte, fuse.Status) {
 	_, path := fs.inodes.get(in.NodeId)
 	target, err := fs.Backing.Readlink(path)
-	if errors.Is(err, unix.EINVAL) { // replaced since the lookup
+	if errors.Is(err, unix.EINVAL) && !fs.isSecondTry(in.Pid) { // replaced since the lookup
+		fs.keepRetry(in.Pid, retry{})
 		err = unix.ESTALE
 	}
 	return []byte(target), fs.status(err)

@@ -127,7 +127,7 @@ func (fs *filesystem) adopt(n *inode, h *handle, thread, flags uint32, out *fuse
 
 func (fs *filesystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
 	n, path, other := fs.inodes.borrow(in.NodeId)
-	flags := openFlags(in.Flags)
+	flags, second := openFlags(in.Flags), fs.isSecondTry(in.Pid)
 	h, err := fs.openedAhead(in.Pid, path, flags, other)
 	if h == nil && err == nil && flags&unix.O_TRUNC != 0 {
 		err = fs.stillNamed(other, path)
@@ -139,7 +139,7 @@ func (fs *filesystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut
 	if err == nil {
 		err = fs.adopt(n, h, in.Pid, in.Flags, out)
 	}
-	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ELOOP) || errors.Is(err, unix.ESTALE) {
+	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ELOOP) && !second || errors.Is(err, unix.ESTALE) {
 		fs.expectRetry(in.Pid, path, n.kind, flags)
 		err = unix.ESTALE
 	}

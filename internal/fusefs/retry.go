@@ -53,6 +53,13 @@ func (fs *filesystem) expectRetry(thread uint32, path string, k kind, flags int)
 	}
 }
 
+// isSecondTry reports whether an ESTALE would reach the caller. A name that keeps changing between a
+// link and a file then gets the backing's own error.
+func (fs *filesystem) isSecondTry(thread uint32) bool {
+	_, ok := fs.retries.Load(thread)
+	return ok
+}
+
 func (fs *filesystem) endRetry(thread uint32) {
 	if r := fs.retries.take(thread); r != nil && r.handle != nil {
 		fs.discard(r.handle)
