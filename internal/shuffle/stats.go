@@ -18,7 +18,7 @@ type Counters struct {
 
 	// Times are summed over calls that may overlap.
 	Busy       time.Duration `json:"busy_ns"`     // inside write calls
-	Exchange   time.Duration `json:"exchange_ns"` // of Busy, waiting for other owners
+	Exchange   time.Duration `json:"exchange_ns"` // waiting for other owners
 	MemoryWait time.Duration `json:"memory_wait_ns"`
 	Backing    time.Duration `json:"backing_ns"`
 }

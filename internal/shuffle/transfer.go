@@ -70,6 +70,9 @@ func (t *transfer) add(f *file, fr fragment, p []byte) {
 
 // run does every share at once.
 func (t *transfer) run(f *file, do func(*share, *file) error) (err error) {
+	if len(t.shares) > 1 || t.shares[0].owner != f.node.cfg.Node {
+		defer f.tally.add(Counters{}, time.Now(), exchanging)
+	}
 	for i := range t.shares[1:] {
 		s := &t.shares[i+1]
 		t.others.Go(func() { s.err = do(s, f) })
@@ -84,12 +87,7 @@ func (t *transfer) run(f *file, do func(*share, *file) error) (err error) {
 	return err
 }
 
-func (t *transfer) write(f *file) error {
-	if len(t.shares) > 1 || t.shares[0].owner != f.node.cfg.Node {
-		defer f.tally.add(Counters{}, time.Now(), exchanging)
-	}
-	return t.run(f, (*share).write)
-}
+func (t *transfer) write(f *file) error { return t.run(f, (*share).write) }
 
 // writeAtEnd writes the transfer's one fragment unless its owner has bytes past its start, up to high.
 func (t *transfer) writeAtEnd(f *file) (high int64, applied bool, err error) {
