@@ -6,7 +6,7 @@ const (
 	// syncPatience is how long a sync lets other handles go on filling the file's extents.
 	syncPatience = 2 * time.Second
 	// stillWriting is the longest pause after which a handle counts as one of them.
-	stillWriting = 250 * time.Millisecond
+	stillWriting = 500 * time.Millisecond
 )
 
 // Flush is close(2) of one descriptor: the owners have this handle's bytes when it returns. If the

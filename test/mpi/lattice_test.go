@@ -96,8 +96,8 @@ rank_order = "fortran"
 }
 
 // Each daemon has a GlusterFS client of its own, so their caches of the backing are as separate as real nodes'.
+// It does not run in parallel: a rank that is starved for seconds lets another's fsync flush partial extents.
 func TestLatticeOverGluster(t *testing.T) {
-	t.Parallel()
 	jobtest.Need(t, "mpirun.openmpi")
 	clients := jobtest.Gluster(t, 4)
 	for name, test := range map[string]func(*testing.T, []string){
@@ -138,7 +138,7 @@ func writeSizes(t *testing.T, backing []string) {
 	l, traces := lattice{way: "strided", global: [4]int64{32, 16, 16, 16}, header: 1237}, t.TempDir() // runs of 4,608 bytes
 	job := jobtest.Start(t, jobtest.Options{Backing: backing, Flags: []string{"--memory", "256MiB"}, Prepare: func(_ int, cmd *exec.Cmd) {
 		traced := exec.Command("strace", slices.Concat([]string{"--seccomp-bpf", "-ff", "-y", "-s0", "-e", "trace=pwrite64,pwritev,pwritev2",
-			"-o", filepath.Join(traces, "trace")}, cmd.Args)...)
+			"-o", filepath.Join(traces, "trace"), jobtest.PlainBinary(t)}, cmd.Args[1:])...)
 		cmd.Path, cmd.Args = traced.Path, traced.Args
 	}})
 	l.run(t, ompio, job.Mounts, "write", "4.1.1.1", "strided.lat")
