@@ -24,7 +24,7 @@ test:
 	go test $(RACE) -p 2 -timeout 15m ./...
 
 demo: build
-	go run ./internal/bench/demo bin/lexfs
+	go run ./bench/internal/demo bin/lexfs
 
 install: build
 	packaging/install bin/lexfs bin/lexfs "$(DESTDIR)" "$(PREFIX)"

@@ -6,9 +6,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/lexfs/lexfs/internal/bench/ab"
-	"github.com/lexfs/lexfs/internal/bench/compare"
 	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/trial/ab"
+	"github.com/lexfs/lexfs/internal/trial/compare"
 )
 
 func init() { commands = append(commands, newAB) }

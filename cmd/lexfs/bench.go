@@ -3,9 +3,9 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/lexfs/lexfs/internal/bench"
-	"github.com/lexfs/lexfs/internal/bench/crew"
+	"github.com/lexfs/lexfs/bench"
 	"github.com/lexfs/lexfs/internal/size"
+	"github.com/lexfs/lexfs/internal/trial/crew"
 )
 
 func init() { commands = append(commands, newBench, newBenchRank) }

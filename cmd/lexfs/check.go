@@ -13,7 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/check"
-	"github.com/lexfs/lexfs/internal/mountctl"
+	"github.com/lexfs/lexfs/mountctl"
 )
 
 func init() { commands = append(commands, newCheck) }

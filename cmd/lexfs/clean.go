@@ -9,9 +9,9 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/lexfs/lexfs/internal/exit"
-	"github.com/lexfs/lexfs/internal/mountctl"
 	"github.com/lexfs/lexfs/internal/size"
 	"github.com/lexfs/lexfs/internal/state"
+	"github.com/lexfs/lexfs/mountctl"
 )
 
 func init() { commands = append(commands, newClean) }

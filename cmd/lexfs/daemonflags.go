@@ -11,9 +11,9 @@ import (
 
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
 	"github.com/lexfs/lexfs/internal/exit"
-	"github.com/lexfs/lexfs/internal/mountctl"
-	"github.com/lexfs/lexfs/internal/mountctl/site"
+	"github.com/lexfs/lexfs/internal/site"
 	"github.com/lexfs/lexfs/internal/size"
+	"github.com/lexfs/lexfs/mountctl"
 )
 
 // daemonFlags are those of mount. The commands that start daemons take them too, and pass them on.

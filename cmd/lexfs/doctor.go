@@ -9,10 +9,10 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/lexfs/lexfs/internal/doctor"
 	"github.com/lexfs/lexfs/internal/exit"
-	"github.com/lexfs/lexfs/internal/mountctl"
-	"github.com/lexfs/lexfs/internal/mountctl/doctor"
-	"github.com/lexfs/lexfs/internal/mountctl/site"
+	"github.com/lexfs/lexfs/internal/site"
+	"github.com/lexfs/lexfs/mountctl"
 )
 
 func init() { commands = append(commands, newDoctor) }

@@ -13,8 +13,8 @@ import (
 
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
 	"github.com/lexfs/lexfs/internal/exit"
-	"github.com/lexfs/lexfs/internal/mountctl"
 	"github.com/lexfs/lexfs/internal/preload"
+	"github.com/lexfs/lexfs/mountctl"
 )
 
 // maxLocalNodes keeps a slip of the finger from starting thousands of processes.

@@ -15,7 +15,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/lexfs/lexfs/internal/exit"
-	"github.com/lexfs/lexfs/internal/mountctl"
+	"github.com/lexfs/lexfs/mountctl"
 )
 
 // commands has an entry from each command's file.

@@ -12,9 +12,9 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/lexfs/lexfs/internal/exit"
-	"github.com/lexfs/lexfs/internal/mountctl"
-	"github.com/lexfs/lexfs/internal/mountctl/report"
-	"github.com/lexfs/lexfs/internal/mountctl/site"
+	"github.com/lexfs/lexfs/internal/report"
+	"github.com/lexfs/lexfs/internal/site"
+	"github.com/lexfs/lexfs/mountctl"
 )
 
 func init() { commands = append(commands, newMount) }

@@ -9,8 +9,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/lexfs/lexfs/internal/exit"
-	"github.com/lexfs/lexfs/internal/layout"
 	"github.com/lexfs/lexfs/internal/size"
+	"github.com/lexfs/lexfs/layout"
 )
 
 func init() { commands = append(commands, newPlan) }

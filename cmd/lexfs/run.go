@@ -12,8 +12,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/lexfs/lexfs/internal/exit"
-	"github.com/lexfs/lexfs/internal/mountctl"
-	"github.com/lexfs/lexfs/internal/mountctl/report"
+	"github.com/lexfs/lexfs/internal/report"
+	"github.com/lexfs/lexfs/mountctl"
 )
 
 func init() { commands = append(commands, newRun) }

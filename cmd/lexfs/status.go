@@ -12,8 +12,8 @@ import (
 	"golang.org/x/term"
 
 	"github.com/lexfs/lexfs/internal/exit"
-	"github.com/lexfs/lexfs/internal/mountctl"
-	"github.com/lexfs/lexfs/internal/mountctl/report"
+	"github.com/lexfs/lexfs/internal/report"
+	"github.com/lexfs/lexfs/mountctl"
 )
 
 func init() { commands = append(commands, newStatus) }

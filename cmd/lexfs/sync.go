@@ -3,7 +3,7 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/lexfs/lexfs/internal/mountctl"
+	"github.com/lexfs/lexfs/mountctl"
 )
 
 func init() { commands = append(commands, newSync) }

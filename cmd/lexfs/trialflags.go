@@ -15,10 +15,10 @@ import (
 	"github.com/spf13/pflag"
 	"golang.org/x/sys/unix"
 
-	"github.com/lexfs/lexfs/internal/bench/page"
-	"github.com/lexfs/lexfs/internal/bench/stage"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
 	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/trial/page"
+	"github.com/lexfs/lexfs/internal/trial/stage"
 )
 
 // trialFlags are the flags that bench and ab share.

@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/internal/backing/lustre"
-	"github.com/lexfs/lexfs/internal/layout"
+	"github.com/lexfs/lexfs/layout"
 )
 
 // File is an open backing file. It is safe for concurrent use until Close.

@@ -14,7 +14,7 @@ import (
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
 	"github.com/lexfs/lexfs/internal/checkpoint/geometry"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
-	"github.com/lexfs/lexfs/internal/shuffle"
+	"github.com/lexfs/lexfs/shuffle"
 )
 
 // Block is an open block name: one rank's block, or a shared file of all of them. It is safe for

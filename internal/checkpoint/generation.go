@@ -10,7 +10,7 @@ import (
 
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
-	"github.com/lexfs/lexfs/internal/shuffle"
+	"github.com/lexfs/lexfs/shuffle"
 )
 
 // maxPieces bounds the separate ranges of one unfinished block.

@@ -14,7 +14,7 @@ import (
 
 	"github.com/lexfs/lexfs/internal/backing"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
-	"github.com/lexfs/lexfs/internal/shuffle/wire"
+	"github.com/lexfs/lexfs/internal/wire"
 )
 
 // home holds the checkpoints whose final names hash to this node.

@@ -2,7 +2,7 @@ package checkpoint
 
 import (
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
-	"github.com/lexfs/lexfs/internal/shuffle/wire"
+	"github.com/lexfs/lexfs/internal/wire"
 )
 
 const (

@@ -26,8 +26,8 @@ import (
 
 	"github.com/lexfs/lexfs/internal/backing"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
-	"github.com/lexfs/lexfs/internal/shuffle"
-	"github.com/lexfs/lexfs/internal/shuffle/wire"
+	"github.com/lexfs/lexfs/internal/wire"
+	"github.com/lexfs/lexfs/shuffle"
 )
 
 // fanOut bounds the calls that one operation has in flight.

@@ -12,7 +12,7 @@ import (
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
 	"github.com/lexfs/lexfs/internal/checkpoint/partial"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
-	"github.com/lexfs/lexfs/internal/shuffle/wire"
+	"github.com/lexfs/lexfs/internal/wire"
 )
 
 // ioSize is the st_blksize of a block, by which stdio and Fortran runtimes size their buffers.

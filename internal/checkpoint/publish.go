@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
-	"github.com/lexfs/lexfs/internal/layout"
-	"github.com/lexfs/lexfs/internal/shuffle"
+	"github.com/lexfs/lexfs/layout"
+	"github.com/lexfs/lexfs/shuffle"
 )
 
 // copySize is the piece in which headers and renamed blocks are copied.

@@ -12,8 +12,8 @@ import (
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
 	"github.com/lexfs/lexfs/internal/checkpoint/partial"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
-	"github.com/lexfs/lexfs/internal/layout"
-	"github.com/lexfs/lexfs/internal/shuffle"
+	"github.com/lexfs/lexfs/layout"
+	"github.com/lexfs/lexfs/shuffle"
 )
 
 // Rename is renameat2(2) for any two names. To or from a block it copies the bytes, makes the copy durable,

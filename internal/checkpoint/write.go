@@ -9,9 +9,9 @@ import (
 
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
 	"github.com/lexfs/lexfs/internal/checkpoint/geometry"
-	"github.com/lexfs/lexfs/internal/layout"
-	"github.com/lexfs/lexfs/internal/shuffle"
-	"github.com/lexfs/lexfs/internal/shuffle/wire"
+	"github.com/lexfs/lexfs/internal/wire"
+	"github.com/lexfs/lexfs/layout"
+	"github.com/lexfs/lexfs/shuffle"
 )
 
 // A part is a handle's dealings with one rank's block.

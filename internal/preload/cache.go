@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/lexfs/lexfs/internal/mountctl/site"
+	"github.com/lexfs/lexfs/internal/site"
 )
 
 // cacheDir returns a directory that only this user can change: what lies there runs inside the user's jobs.

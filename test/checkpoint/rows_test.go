@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/lexfs/lexfs/internal/jobtest"
-	"github.com/lexfs/lexfs/internal/mountctl/report"
+	"github.com/lexfs/lexfs/internal/report"
 )
 
 // The Grid report's case, scaled down: 8 ranks to a node and 16 to a row, so a row is two nodes.

@@ -13,11 +13,11 @@ import (
 	"golang.org/x/sys/unix"
 	"gonum.org/v1/gonum/stat"
 
-	"github.com/lexfs/lexfs/internal/bench/crew"
-	"github.com/lexfs/lexfs/internal/bench/page"
-	"github.com/lexfs/lexfs/internal/bench/stage"
-	"github.com/lexfs/lexfs/internal/bench/stats"
 	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/trial/crew"
+	"github.com/lexfs/lexfs/internal/trial/page"
+	"github.com/lexfs/lexfs/internal/trial/stage"
+	"github.com/lexfs/lexfs/internal/trial/stats"
 )
 
 const mebibyte = 1 << 20

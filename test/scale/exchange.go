@@ -16,11 +16,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/internal/backing"
-	"github.com/lexfs/lexfs/internal/bench/page"
-	"github.com/lexfs/lexfs/internal/bench/stats"
-	"github.com/lexfs/lexfs/internal/layout"
-	"github.com/lexfs/lexfs/internal/shuffle"
-	"github.com/lexfs/lexfs/internal/shuffle/wire"
+	"github.com/lexfs/lexfs/internal/trial/page"
+	"github.com/lexfs/lexfs/internal/trial/stats"
+	"github.com/lexfs/lexfs/internal/wire"
+	"github.com/lexfs/lexfs/layout"
+	"github.com/lexfs/lexfs/shuffle"
 )
 
 // Four senders each move about 1 MiB at a time. In the exchange that is a quarter of an extent, as runs

@@ -17,9 +17,9 @@ import (
 	"github.com/rs/zerolog"
 	"github.com/spf13/pflag"
 
-	"github.com/lexfs/lexfs/internal/bench/crew"
-	"github.com/lexfs/lexfs/internal/bench/page"
 	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/trial/crew"
+	"github.com/lexfs/lexfs/internal/trial/page"
 )
 
 type options struct {

@@ -8,10 +8,10 @@ import (
 	"gonum.org/v1/gonum/floats"
 	"gonum.org/v1/gonum/stat"
 
-	"github.com/lexfs/lexfs/internal/bench/crew"
-	"github.com/lexfs/lexfs/internal/bench/lattice"
-	"github.com/lexfs/lexfs/internal/bench/page"
-	"github.com/lexfs/lexfs/internal/bench/stats"
+	"github.com/lexfs/lexfs/internal/trial/crew"
+	"github.com/lexfs/lexfs/internal/trial/lattice"
+	"github.com/lexfs/lexfs/internal/trial/page"
+	"github.com/lexfs/lexfs/internal/trial/stats"
 )
 
 // costs is all that the model takes from measurement.

@@ -8,9 +8,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/lexfs/lexfs/internal/bench/crew"
-	"github.com/lexfs/lexfs/internal/bench/lattice"
 	"github.com/lexfs/lexfs/internal/jobtest"
+	"github.com/lexfs/lexfs/internal/trial/crew"
+	"github.com/lexfs/lexfs/internal/trial/lattice"
 )
 
 func TestMain(m *testing.M) {

@@ -5,11 +5,11 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/lexfs/lexfs/internal/bench/crew"
-	"github.com/lexfs/lexfs/internal/bench/lattice"
-	"github.com/lexfs/lexfs/internal/bench/page"
-	"github.com/lexfs/lexfs/internal/bench/stats"
 	"github.com/lexfs/lexfs/internal/size"
+	"github.com/lexfs/lexfs/internal/trial/crew"
+	"github.com/lexfs/lexfs/internal/trial/lattice"
+	"github.com/lexfs/lexfs/internal/trial/page"
+	"github.com/lexfs/lexfs/internal/trial/stats"
 )
 
 // tenfold writes block files from 8 ranks on 4 nodes, in alternating order.

@@ -11,11 +11,11 @@ import (
 	"github.com/rs/zerolog"
 	"gonum.org/v1/gonum/floats"
 
-	"github.com/lexfs/lexfs/internal/bench/crew"
-	"github.com/lexfs/lexfs/internal/bench/lattice"
-	"github.com/lexfs/lexfs/internal/bench/stage"
-	"github.com/lexfs/lexfs/internal/mountctl"
-	"github.com/lexfs/lexfs/internal/mountctl/report"
+	"github.com/lexfs/lexfs/internal/report"
+	"github.com/lexfs/lexfs/internal/trial/crew"
+	"github.com/lexfs/lexfs/internal/trial/lattice"
+	"github.com/lexfs/lexfs/internal/trial/stage"
+	"github.com/lexfs/lexfs/mountctl"
 )
 
 const element = 576

@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/lexfs/lexfs/internal/layout"
 	"github.com/lexfs/lexfs/internal/size"
+	"github.com/lexfs/lexfs/layout"
 )
 
 // ErrNotLustre is Describe's answer on any other filesystem.

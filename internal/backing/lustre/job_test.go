@@ -12,9 +12,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/internal/backing/lustre"
-	"github.com/lexfs/lexfs/internal/layout"
-	"github.com/lexfs/lexfs/internal/shuffle"
-	"github.com/lexfs/lexfs/internal/shuffle/wire"
+	"github.com/lexfs/lexfs/internal/wire"
+	"github.com/lexfs/lexfs/layout"
+	"github.com/lexfs/lexfs/shuffle"
 )
 
 // startJob makes each node a client of the fake.

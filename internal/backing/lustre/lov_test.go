@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/lexfs/lexfs/internal/layout"
+	"github.com/lexfs/lexfs/layout"
 )
 
 const kib, mib, gib = 1 << 10, 1 << 20, 1 << 30

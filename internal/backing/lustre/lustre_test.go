@@ -19,7 +19,7 @@ import (
 
 	"github.com/lexfs/lexfs/internal/backing"
 	"github.com/lexfs/lexfs/internal/backing/lustre"
-	"github.com/lexfs/lexfs/internal/layout"
+	"github.com/lexfs/lexfs/layout"
 )
 
 const kib, mib, gib = 1 << 10, 1 << 20, 1 << 30

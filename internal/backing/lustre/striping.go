@@ -9,8 +9,8 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/lexfs/lexfs/internal/layout"
 	"github.com/lexfs/lexfs/internal/size"
+	"github.com/lexfs/lexfs/layout"
 )
 
 // Striping says how a job lays out its new files. The zero value leaves them to their directories.

@@ -18,7 +18,7 @@ import (
 	"github.com/lexfs/lexfs/internal/checkpoint/geometry"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
 	"github.com/lexfs/lexfs/internal/exit"
-	"github.com/lexfs/lexfs/internal/layout"
+	"github.com/lexfs/lexfs/layout"
 )
 
 // Join makes a global file and its description in To from each set of block files in From.

@@ -16,7 +16,7 @@ import (
 	"sort"
 	"sync"
 
-	"github.com/lexfs/lexfs/internal/layout"
+	"github.com/lexfs/lexfs/layout"
 )
 
 // Order says which dimension runs fastest.

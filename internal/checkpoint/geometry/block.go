@@ -5,7 +5,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/lexfs/lexfs/internal/layout"
+	"github.com/lexfs/lexfs/layout"
 )
 
 // Block is the geometry of one rank's block file. It is safe for concurrent use.

@@ -12,7 +12,7 @@ import (
 	"github.com/lexfs/lexfs/internal/checkpoint/geometry"
 	"github.com/lexfs/lexfs/internal/checkpoint/model"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
-	"github.com/lexfs/lexfs/internal/layout"
+	"github.com/lexfs/lexfs/layout"
 )
 
 // blocksOf returns the product's geometry for a rule, and the model's block files by rank.

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/lexfs/lexfs/internal/layout"
+	"github.com/lexfs/lexfs/layout"
 )
 
 // A Transfer moves all of p to or from the global file, through a view from its packed offset on.

@@ -3,7 +3,7 @@ package geometry
 import (
 	"sort"
 
-	"github.com/lexfs/lexfs/internal/layout"
+	"github.com/lexfs/lexfs/layout"
 )
 
 // Near lists the ranks that may have sites between two offsets of the global file, which must enclose

@@ -8,7 +8,7 @@ import (
 
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
 	"github.com/lexfs/lexfs/internal/checkpoint/geometry"
-	"github.com/lexfs/lexfs/internal/layout"
+	"github.com/lexfs/lexfs/layout"
 )
 
 // Describe returns the description of a file written through the rule. Prefixes are by rank, and digits

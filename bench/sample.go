@@ -1,0 +1,157 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/lexfs/lexfs/internal/trial/cache"
+	"github.com/lexfs/lexfs/internal/trial/crew"
+	"github.com/lexfs/lexfs/internal/trial/lattice"
+	"github.com/lexfs/lexfs/internal/trial/page"
+	"github.com/lexfs/lexfs/internal/trial/stage"
+)
+
+const rulesName = "rules.toml"
+
+// sample is one way's turn in a round. Each pass has a directory and daemons of its own, which start
+// and stop outside its timed steps.
+type sample struct {
+	*bench
+	stage   *stage.Stage
+	scale   *Scale
+	way     way
+	outcome *Outcome
+	plain   *crew.Crew // ranks without MPI, which also verify and evict
+	ranks   *crew.Crew // those that are timed
+
+	dir string     // of the current pass, within the stage
+	job *stage.Job // nil for a direct way
+}
+
+func (s *sample) take(ctx context.Context) (err error) {
+	if s.ranks = s.plain; s.way.library != noMPI {
+		if s.ranks, err = s.mpi.start(ctx, s.stage.Crew(s.scale.Shape), s.way.library); err != nil {
+			return &unavailable{error: err}
+		}
+		defer s.ranks.Close()
+	}
+	if s.wants(passHeld) {
+		err = s.inFreshDir(func() error { return s.write(ctx, crew.Write, &s.outcome.Held) })
+	}
+	if err != nil || !s.wants(passWrite) && !s.wants(passRead) {
+		return err
+	}
+	return s.inFreshDir(func() error {
+		if err := s.write(ctx, crew.Store, &s.outcome.Write); err != nil || !s.wants(passRead) {
+			return err
+		}
+		return s.read(ctx)
+	})
+}
+
+func (s *sample) inFreshDir(pass func() error) error {
+	dir, err := os.MkdirTemp(s.stage.Path(0, ""), s.way.name+"-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	s.dir = filepath.Base(dir)
+	return pass()
+}
+
+// write times one write, and then verifies the backing file without lexfs.
+func (s *sample) write(ctx context.Context, verb crew.Verb, m *Measure) error {
+	err := s.mounted(ctx, func() error { return s.timed(ctx, crew.Fill, verb, m) })
+	if err != nil {
+		return err
+	}
+	return s.onBacking(ctx, crew.Evict, crew.Verify)
+}
+
+func (s *sample) read(ctx context.Context) error {
+	if err := s.onBacking(ctx, crew.Evict); err != nil {
+		return err
+	}
+	if cache.Stays(s.backing(0)) {
+		s.note("This filesystem keeps files in memory, so the cold reads are cold only for lexfs's own cache.")
+	}
+	return s.mounted(ctx, func() error {
+		if err := s.timed(ctx, crew.Clear, crew.Read, &s.outcome.ColdRead); err != nil {
+			return err
+		}
+		return s.timed(ctx, crew.Clear, crew.Read, &s.outcome.WarmRead)
+	})
+}
+
+// mounted runs steps with fresh daemons, if this way has any.
+func (s *sample) mounted(ctx context.Context, steps func() error) (err error) {
+	if s.way.kind != page.Lexfs {
+		return steps()
+	}
+	flags := append(slices.Clip(s.way.flags), "--rules="+s.stage.Path(0, rulesName))
+	if s.job, err = s.stage.Mount(ctx, s.dir, flags...); err != nil {
+		return &unavailable{error: err, mount: true}
+	}
+	err = steps()
+	used, stopped := s.job.Stop()
+	if err == nil && stopped == nil && s.way.library == interposed && used.Views == 0 {
+		err = errors.New("no rank used the interposer: is --mpiexec of the same MPI as --mpicc?")
+	}
+	return errors.Join(err, stopped)
+}
+
+// timed has the ranks prepare their buffers, take one timed step and check the buffers.
+func (s *sample) timed(ctx context.Context, prepare, verb crew.Verb, m *Measure) error {
+	if _, err := s.ranks.Do(ctx, prepare, s.way.method, s.path); err != nil {
+		return err
+	}
+	before := s.job.Usage()
+	span, err := s.ranks.Do(ctx, verb, s.way.method, s.path)
+	if err != nil {
+		return err
+	}
+	if verb == crew.Store && s.job != nil { // a checkpoint is not safe until it is published
+		began := time.Now()
+		if err := s.job.Sync(); err != nil {
+			return err
+		}
+		span.Wall += time.Since(began)
+	}
+	after := s.job.Usage()
+	if _, err := s.ranks.Do(ctx, crew.Check, s.way.method, s.path); err != nil {
+		return fmt.Errorf("after a %s: %w", verb, err)
+	}
+	bytes := float64(s.scale.Bytes)
+	m.Seconds.Add(span.Wall.Seconds())
+	m.Rate.Add(bytes / 1e6 / span.Wall.Seconds())
+	m.CPU.Add((span.CPU + after.CPU - before.CPU).Seconds() / (bytes / 1e9))
+	return nil
+}
+
+func (s *sample) onBacking(ctx context.Context, verbs ...crew.Verb) error {
+	for _, verb := range verbs {
+		if _, err := s.plain.Do(ctx, verb, crew.Raw, s.backing); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *sample) node(rank int) int { return s.stage.Crew(s.scale.Shape).Node(rank) }
+
+func (s *sample) backing(rank int) string {
+	return s.stage.Path(s.node(rank), filepath.Join(s.dir, lattice.FileName))
+}
+
+// path is the name that a rank opens.
+func (s *sample) path(rank int) string {
+	if s.job == nil {
+		return s.backing(rank)
+	}
+	return filepath.Join(s.job.Mounts[s.node(rank)], s.way.method.Name(rank))
+}

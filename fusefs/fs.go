@@ -1,0 +1,69 @@
+// Package fusefs turns FUSE operations into calls on shuffle, checkpoint and backing.
+//
+// The kernel may cache nothing: names and attributes have no lifetime, and files use direct I/O.
+// Passthrough files alone go through the page cache, so that they can be mapped.
+//
+// The kernel holds an inode's lock across a direct write or an fsync, so ranks that shared an inode would
+// queue behind each other. Each calling thread is therefore given its own inode for a regular file.
+//
+// An inode is reached through one of its open handles if it has any, which works whatever has become of
+// its name, and otherwise by its path.
+//
+// A signal to the caller cancels its request. Only waits for a lock or a control reply heed that: a write
+// is never left half done.
+//
+// A process must not use the mount that it serves.
+package fusefs
+
+import (
+	"errors"
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sync/singleflight"
+	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/internal/wire"
+)
+
+// filesystem serves one mount. What it leaves to the embedded default, the kernel either emulates
+// (lseek, statx, copy_file_range) or refuses (O_TMPFILE).
+type filesystem struct {
+	fuse.RawFileSystem
+	Config
+
+	umask  uint32 // the daemon's own
+	device uint64 // the backing directory's
+	self   string // the mount point's path in the backing, if it lies inside
+
+	inodes  *inodes
+	handles *handles
+	retries retries
+
+	statting singleflight.Group
+	stats    atomic.Uint64 // how many shared stats have begun
+
+	views    atomic.Int64
+	controls controls
+	crossing sync.Once
+}
+
+// status is the one place where an error becomes an errno.
+func (fs *filesystem) status(err error) fuse.Status {
+	if err == nil {
+		return fuse.OK
+	}
+	errno, ok := errors.AsType[syscall.Errno](err)
+	switch {
+	case errors.Is(err, wire.ErrDead):
+		return fuse.EIO
+	case !ok || errno == 0 || errno > unix.EHWPOISON: // the kernel drops a reply with a private errno
+		fs.Log.Warn().Err(err).Msg("a call fails with EIO")
+		return fuse.EIO
+	case errno == syscall.ENOSYS: // the kernel would stop sending the operation, and fake success for some
+		return fuse.ENOTSUP
+	}
+	return fuse.Status(errno)
+}

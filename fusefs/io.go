@@ -1,0 +1,138 @@
+package fusefs
+
+import (
+	"errors"
+	"sync"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/layout"
+)
+
+// Writev is the whole of a write. /dev/fuse delivers it in one piece, which is reused on return.
+func (fs *filesystem) Writev(_ <-chan struct{}, in *fuse.WriteIn, data [][]byte) (uint32, fuse.Status) {
+	h, p, off := fs.handles.get(in.Fh), data[0], int64(in.Offset)
+	view := h.view.Load()
+	// The kernel's offset for an append is as old as its last look at the size.
+	appending := in.Flags&unix.O_APPEND != 0 && view == layout.Identity
+	if int64(len(p)) > view.Len()-off {
+		return 0, fuse.EINVAL
+	}
+	if h.described.Load() && (appending || off+int64(len(p)) > view.Below(h.payload)) {
+		if err := fs.undescribe(h, fs.inodes.pathOf(h.inode)); err != nil {
+			return 0, fs.status(err)
+		}
+	}
+	if h.writer.Load() != in.Pid {
+		h.writer.Store(in.Pid)
+	}
+	if !h.unflushed.Load() {
+		h.unflushed.Store(true)
+	}
+	var err error
+	if appending {
+		_, err = h.content.Append(p)
+	} else {
+		err = h.content.Write(view, off, p)
+	}
+	switch {
+	case err != nil:
+	case int(in.Flags)&^h.flags&unix.O_DSYNC != 0: // pwritev2 asks it of one write
+		err = h.content.Sync()
+	case h.interposed.Load(): // under session, nothing else orders one MPI call after another
+		err = h.content.Deliver()
+	case in.WriteFlags&fuse.WRITE_CACHE != 0: // a mapping's pages, which no close need follow
+		err = h.content.Flush()
+	}
+	if err != nil {
+		return 0, fs.status(err)
+	}
+	return uint32(len(p)), fuse.OK
+}
+
+func (fs *filesystem) Read(cancel <-chan struct{}, in *fuse.ReadIn, p []byte) (fuse.ReadResult, fuse.Status) {
+	h, off := fs.handles.get(in.Fh), int64(in.Offset)
+	if c, ok := h.content.(*control); ok && !c.await(cancel) {
+		return nil, fuse.EINTR
+	}
+	view := h.view.Load()
+	n, err := 0, error(nil)
+	if rest := view.Len() - off; rest > 0 {
+		n, err = h.content.Read(view, off, p[:min(int64(len(p)), rest)])
+	}
+	if err != nil {
+		return nil, fs.status(err)
+	}
+	r := readResults.Get().(*readResult)
+	r.data = p[:n]
+	return r, fuse.OK
+}
+
+// readResult is fuse.ReadResultData without its allocation.
+type readResult struct{ data []byte }
+
+var readResults = sync.Pool{New: func() any { return new(readResult) }}
+
+func (r *readResult) Bytes([]byte) ([]byte, fuse.Status) { return r.data, fuse.OK }
+func (r *readResult) Size() int                          { return len(r.data) }
+
+func (r *readResult) Done() {
+	r.data = nil
+	readResults.Put(r)
+}
+
+func (fs *filesystem) Fsync(_ <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
+	return fs.status(fs.handles.get(in.Fh).content.Sync())
+}
+
+func (fs *filesystem) Fallocate(_ <-chan struct{}, in *fuse.FallocateIn) fuse.Status {
+	h, off, n := fs.handles.get(in.Fh), int64(in.Offset), int64(in.Length)
+	h.writer.Store(in.Pid)
+	if h.described.Load() && in.Mode != unix.FALLOC_FL_KEEP_SIZE {
+		st, err := h.content.Stat()
+		if err == nil && (in.Mode != 0 || off+n > st.Size) {
+			err = fs.undescribe(h, fs.inodes.pathOf(h.inode))
+		}
+		if err != nil {
+			return fs.status(err)
+		}
+	}
+	return fs.status(h.content.Allocate(in.Mode, off, n))
+}
+
+func (fs *filesystem) resize(h *handle, path string, size int64) error {
+	if h.described.Load() {
+		st, err := h.content.Stat()
+		if err == nil && st.Size != size {
+			err = fs.undescribe(h, path)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return h.content.Truncate(size)
+}
+
+func (fs *filesystem) truncatePath(k kind, path string, size int64) error {
+	h, err := fs.open(path, k, unix.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	defer fs.discard(h)
+	return errors.Join(fs.resize(h, path, size), h.content.Flush())
+}
+
+// undescribe removes the description of a checkpoint that is about to be changed in place.
+func (fs *filesystem) undescribe(h *handle, path string) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if !h.described.Load() {
+		return nil
+	}
+	err := fs.Blocks.Removed(path)
+	if h.described.Store(err != nil); err != nil {
+		fs.Node.Report(path, err) // the change is refused, and applications ignore that
+	}
+	return err
+}

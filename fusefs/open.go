@@ -1,0 +1,236 @@
+package fusefs
+
+import (
+	"errors"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/layout"
+	"github.com/lexfs/lexfs/shuffle"
+)
+
+// openFlags keeps the flags that mean something below. O_APPEND comes again with each write, but a
+// passthrough file needs it from the start: a GlusterFS server hears of it only then.
+func openFlags(flags uint32) int {
+	return int(flags) & (unix.O_ACCMODE | unix.O_CREAT | unix.O_EXCL | unix.O_TRUNC | unix.O_SYNC | unix.O_APPEND)
+}
+
+// kernelFlags chooses between direct I/O and the page cache, which would cut an append in two at a
+// page's edge and let another node's come between.
+func kernelFlags(k kind, flags uint32) uint32 {
+	if k == kindPassthrough && flags&unix.O_APPEND == 0 {
+		return 0
+	}
+	return fuse.FOPEN_DIRECT_IO
+}
+
+// open returns a handle that the kernel does not know of yet.
+func (fs *filesystem) open(path string, k kind, flags int, mode uint32) (*handle, error) {
+	fh, err := fs.handles.reserve(k)
+	if err != nil {
+		return nil, err
+	}
+	h := &handle{fh: fh, flags: flags}
+	h.view.Store(layout.Identity)
+	switch k {
+	case kindControl:
+		h.content = fs.newControl()
+	case kindBlock:
+		var b block
+		b.Block, err = fs.Blocks.Open(path, flags, mode)
+		h.content, h.key.Name = b, path
+	default:
+		err = fs.openOrdinary(h, path, k, mode)
+	}
+	if err != nil {
+		fs.handles.drop(fh)
+		return nil, err
+	}
+	return h, nil
+}
+
+func (fs *filesystem) openOrdinary(h *handle, path string, k kind, mode uint32) (err error) {
+	if err := fs.Blocks.Settle(path); err != nil {
+		return err
+	}
+	flags, described := h.flags, false
+	// O_CREAT comes only for a name that was just found absent.
+	if flags&(unix.O_ACCMODE|unix.O_TRUNC) != unix.O_RDONLY && flags&unix.O_CREAT == 0 {
+		h.payload, described = fs.Blocks.Described(path)
+	}
+	if described && flags&unix.O_TRUNC != 0 {
+		// An open that is going to be refused must not cost the file its description.
+		if err := fs.mayWrite(path); err != nil {
+			return err
+		}
+		if err := fs.Blocks.Removed(path); err != nil {
+			return err
+		}
+		described = false
+	}
+	h.described.Store(described)
+	if k == kindShuffled {
+		var s shuffled
+		if s.Handle, err = fs.Node.Open(path, flags, mode, shuffle.OpenOptions{}); err == nil {
+			h.content, h.key.Ino = s, s.Ino()
+		}
+		return err
+	}
+	f, err := fs.Backing.Open(path, flags, mode)
+	if err != nil {
+		return err
+	}
+	st, err := f.Stat()
+	if err == nil && st.Mode&unix.S_IFMT != unix.S_IFREG {
+		err = unix.ESTALE
+	}
+	if err != nil {
+		return errors.Join(err, f.Close())
+	}
+	h.content = &passthrough{File: f, appending: flags&unix.O_APPEND != 0, report: func(err error) { fs.Node.Report(path, err) }}
+	h.key.Ino = st.Ino
+	return nil
+}
+
+func (fs *filesystem) mayWrite(path string) error {
+	f, err := fs.Backing.Open(path, unix.O_WRONLY, 0)
+	if errors.Is(err, unix.ENOENT) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	return f.Close()
+}
+
+// discard closes a handle that no inode has. Its errors have stuck to the file and failed the job.
+func (fs *filesystem) discard(h *handle) {
+	if err := h.content.Release(); err != nil {
+		fs.Log.Debug().Err(err).Msg("releasing a file")
+	}
+	fs.handles.drop(h.fh)
+}
+
+// adopt gives a handle to the kernel, or discards it.
+func (fs *filesystem) adopt(n *inode, h *handle, thread, flags uint32, out *fuse.OpenOut) error {
+	if err := fs.inodes.attach(n, h); err != nil {
+		fs.discard(h)
+		return err
+	}
+	if flags&unix.O_TRUNC != 0 {
+		h.writer.Store(thread)
+	}
+	fs.handles.put(h)
+	out.Fh, out.OpenFlags = h.fh, kernelFlags(n.kind, flags)
+	return nil
+}
+
+func (fs *filesystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
+	n, path, other := fs.inodes.borrow(in.NodeId)
+	flags, second := openFlags(in.Flags), fs.isSecondTry(in.Pid)
+	h, err := fs.openedAhead(in.Pid, path, flags, other)
+	if h == nil && err == nil && flags&unix.O_TRUNC != 0 {
+		err = fs.stillNamed(other, path)
+	}
+	other.giveBack()
+	if h == nil && err == nil {
+		h, err = fs.open(path, n.kind, flags, 0)
+	}
+	if err == nil {
+		err = fs.adopt(n, h, in.Pid, in.Flags, out)
+	}
+	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ELOOP) && !second || errors.Is(err, unix.ESTALE) {
+		fs.expectRetry(in.Pid, path, n.kind, flags)
+		err = unix.ESTALE
+	}
+	return fs.status(err)
+}
+
+func (fs *filesystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, out *fuse.CreateOut) fuse.Status {
+	fs.endRetry(in.Pid)
+	path, err := fs.child(in.NodeId, name, unix.EPERM)
+	if err != nil {
+		return fs.status(err)
+	}
+	k := fs.kindOf(path)
+	h, err := fs.create(path, k, in)
+	if errors.Is(err, unix.ELOOP) { // a link has appeared since the lookup, for the kernel to follow
+		err = unix.ESTALE
+	}
+	if err != nil {
+		return fs.status(err)
+	}
+	st, err := h.content.Stat()
+	if err != nil {
+		fs.discard(h)
+		return fs.status(err)
+	}
+	n := fs.entry(path, k, &st, in.Pid, &out.EntryOut)
+	if err = fs.adopt(n, h, in.Pid, in.Flags, &out.OpenOut); err != nil {
+		fs.inodes.forget(n.id, 1)
+	}
+	return fs.status(err)
+}
+
+func (fs *filesystem) create(path string, k kind, in *fuse.CreateIn) (*handle, error) {
+	flags := openFlags(in.Flags) | unix.O_CREAT
+	if k == kindBlock {
+		return fs.open(path, k, flags, in.Mode&0o7777&^in.Umask)
+	}
+	mode, lost := fs.creationMode(in.Mode&0o7777, in.Umask)
+	if lost == 0 {
+		return fs.open(path, k, flags, mode)
+	}
+	// Only the call that makes the file may set its mode.
+	h, err := fs.open(path, k, flags|unix.O_EXCL, mode)
+	if errors.Is(err, unix.EEXIST) && flags&unix.O_EXCL == 0 {
+		return fs.open(path, k, flags, mode)
+	} else if err != nil {
+		return nil, err
+	}
+	if err := restoreMode(h.content.Inode(), lost); err != nil {
+		fs.discard(h)
+		return nil, err
+	}
+	return h, nil
+}
+
+// Flush comes at each close of each duplicate, and the caller waits for it.
+func (fs *filesystem) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
+	h := fs.handles.get(in.Fh)
+	h.unflushed.Store(false)
+	var err error
+	if writer := h.writer.Load(); writer != 0 && writerKilled(in.Pid, writer) {
+		err = h.content.Abandon()
+	} else {
+		err = h.content.Flush()
+	}
+	fs.deliverIfLocked(h)
+	_ = fs.Locks.Flush(h.key, h.fh, in.LockOwner) // a dead home has dropped them already
+	return fs.status(err)
+}
+
+// Release comes once, some time after the last close, and nobody waits for it.
+func (fs *filesystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
+	fs.release(fs.handles.get(in.Fh))
+}
+
+func (fs *filesystem) release(h *handle) {
+	fs.deliverIfLocked(h)
+	_ = fs.Locks.Release(h.key, h.fh) // as in Flush
+	fs.inodes.detach(h)
+	fs.discard(h)
+}
+
+// OnUnmount releases what the kernel did not: it drops releases that are still queued when the mount goes,
+// and an aborted mount has writers that never closed.
+func (fs *filesystem) OnUnmount() {
+	for fh := range fs.handles.slots {
+		if h := fs.handles.get(uint64(fh)); h != nil && h.content != nil {
+			if h.unflushed.Swap(false) {
+				_ = h.content.Abandon() // as in discard
+			}
+			fs.release(h)
+		}
+	}
+}

@@ -1,0 +1,56 @@
+package report
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/lexfs/lexfs/internal/size"
+	"github.com/lexfs/lexfs/shuffle"
+)
+
+// crossing estimates what a call spends in the kernel on its way to the daemon
+// and back, which no counter of the daemon can see.
+const crossing = 15 * time.Microsecond
+
+// stages says where the time went. Calls overlap, so the stages can add up to
+// more than the time on the clock.
+func stages(c shuffle.Counters) string {
+	// What is left of a write call is the handling of its request and the local copy.
+	fuse := max(0, c.Busy-c.Exchange-c.MemoryWait) + time.Duration(c.WritesIn+c.Reads)*crossing
+	return fmt.Sprintf("FUSE about %s, exchange %s, waiting for memory %s, backing %s",
+		seconds(fuse), seconds(c.Exchange), seconds(c.MemoryWait), seconds(c.Backing))
+}
+
+func seconds(d time.Duration) string { return fmt.Sprintf("%.3f s", d.Seconds()) }
+
+// calls gives a count and the mean size: "32,768 writes of 4.5 KiB".
+func calls(noun string, count, bytes int64) string {
+	switch count {
+	case 0:
+		return "no " + noun + "s"
+	case 1:
+		return "1 " + noun + " of " + size.Format(bytes)
+	}
+	return fmt.Sprintf("%s %ss of %s", humanize.Comma(count), noun, size.Format(bytes/count))
+}
+
+func writes(c shuffle.Counters) string {
+	return calls("write", c.WritesIn, c.BytesIn) + " in, " + calls("write", c.WritesOut, c.BytesOut) + " out"
+}
+
+func reads(c shuffle.Counters) string {
+	if c.Reads == 0 {
+		return "none"
+	}
+	return calls("read", c.Reads, c.BytesRead) + " from " + calls("load", c.Loads, c.BytesLoaded)
+}
+
+// rate is in decimal MB/s, as I/O benchmarks give it.
+func rate(bytes int64, d time.Duration) string {
+	if d <= 0 {
+		return "- MB/s"
+	}
+	return fmt.Sprintf("%.1f MB/s", float64(bytes)/1e6/d.Seconds())
+}

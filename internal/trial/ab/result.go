@@ -1,0 +1,108 @@
+package ab
+
+import (
+	"slices"
+
+	"github.com/lexfs/lexfs/internal/trial/compare"
+	"github.com/lexfs/lexfs/internal/trial/stage"
+	"github.com/lexfs/lexfs/internal/trial/stats"
+)
+
+// Agreement is what the comparison of bytes found.
+type Agreement string
+
+// The findings.
+const (
+	Identical Agreement = "identical"
+	Unsteady  Agreement = "the job differs from itself"
+	Changed   Agreement = "changed by lexfs"
+)
+
+// Result is everything that one comparison found.
+type Result struct {
+	stage.Setting
+	Command []string `json:"command"`
+	Order   []string `json:"order"` // the sides as they were run
+
+	Verdict stats.Verdict `json:"verdict"` // of lexfs, by total time
+	Speedup float64       `json:"speedup"`
+	Direct  Side          `json:"direct"`
+	Lexfs   Side          `json:"lexfs"`
+
+	Bytes    Agreement            `json:"bytes"`
+	Written  int64                `json:"bytes_written"` // in the files that the first run made or changed
+	Compared int64                `json:"bytes_compared"`
+	Files    int                  `json:"files_compared"`
+	Unsteady []compare.Difference `json:"differs_from_itself"`
+	Changed  []compare.Difference `json:"changed_by_lexfs"`
+	Kept     string               `json:"kept,omitempty"`     // the directory with the runs that differ
+	Fallback string               `json:"fallback,omitempty"` // why lexfs's side ran directly
+	Notes    []string             `json:"notes"`
+}
+
+// Side holds the samples of the runs with lexfs, or of those without.
+type Side struct {
+	Job      stats.Series `json:"job_seconds"`
+	Durable  stats.Series `json:"durable_seconds"`
+	Total    stats.Series `json:"total_seconds"`
+	CPU      stats.Series `json:"cpu_seconds"`
+	CPUPerGB stats.Series `json:"cpu_seconds_per_gb,omitzero"`
+
+	name        string
+	differences []compare.Difference // from the first direct run, over all runs
+}
+
+func newResult(setting stage.Setting, command []string) *Result {
+	return &Result{Setting: setting, Command: command, Direct: Side{name: "direct"}, Lexfs: Side{name: "lexfs"}, Notes: []string{}}
+}
+
+func (s *Side) add(t timing, written int64) {
+	s.Job.Add(t.job.Seconds())
+	s.Durable.Add((t.job + t.sync).Seconds())
+	s.Total.Add((t.job + t.sync + t.mounting).Seconds())
+	s.CPU.Add(t.cpu.Seconds())
+	if written >= 1e6 { // with less, the figure would be that of starting processes
+		s.CPUPerGB.Add(t.cpu.Seconds() / (float64(written) / 1e9))
+	}
+}
+
+func (r *Result) note(text string) {
+	if !slices.Contains(r.Notes, text) {
+		r.Notes = append(r.Notes, text)
+	}
+}
+
+func (r *Result) judgeTimes() {
+	r.Verdict, r.Speedup = stats.Compare(r.Lexfs.Total, r.Direct.Total), r.Direct.Total.Median/r.Lexfs.Total.Median
+	if r.Fallback != "" {
+		r.Verdict = stats.Noisy
+	}
+}
+
+// judgeBytes blames lexfs for a file only if the direct runs agree on it.
+func (r *Result) judgeBytes(reference compare.Tree) {
+	r.Unsteady, r.Changed, r.Bytes = merge(r.Direct.differences), []compare.Difference{}, Identical
+	unsteady, namesVary := map[string]bool{}, false
+	for _, d := range r.Unsteady {
+		unsteady[d.Path], r.Bytes = true, Unsteady
+		namesVary = namesVary || reference.Files[d.Path] == nil
+	}
+	for _, d := range merge(r.Lexfs.differences) {
+		if !unsteady[d.Path] && (!namesVary || reference.Files[d.Path] != nil) {
+			r.Changed, r.Bytes = append(r.Changed, d), Changed
+		}
+	}
+}
+
+// merge leaves one difference for each file, which encloses those of all runs.
+func merge(all []compare.Difference) []compare.Difference {
+	merged, index := []compare.Difference{}, map[string]int{}
+	for _, d := range all {
+		if i, seen := index[d.Path]; seen {
+			merged[i] = merged[i].Enclose(d)
+		} else {
+			index[d.Path], merged = len(merged), append(merged, d)
+		}
+	}
+	return merged
+}

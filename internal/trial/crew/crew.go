@@ -1,0 +1,271 @@
+// Package crew runs the benchmark's ranks. They are processes, in Go or in C with MPI, that wait on a
+// socket for the next step. So one clock times every way alike, from the first rank's order to the last
+// rank's answer, and a rank that has finished uses no processor.
+//
+// Messages end in a zero byte. A rank begins with "TOKEN RANK HOST". It is then sent "VERB METHOD PATH"
+// and answers "ok NANOSECONDS_OF_CPU" or "failed CAUSE", until the connection closes.
+package crew
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"crypto/rand"
+	"crypto/subtle"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"os/exec"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/site"
+	"github.com/lexfs/lexfs/internal/trial/lattice"
+)
+
+// Verb is what every rank does in a step.
+type Verb string
+
+// The verbs. Ranks with MPI know only the first six.
+const (
+	Fill   Verb = "fill"   // make a buffer with the rank's data
+	Clear  Verb = "clear"  // make a buffer without it
+	Write  Verb = "write"  // open, write, close
+	Store  Verb = "store"  // open, write, fsync, close
+	Read   Verb = "read"   // open, read, close
+	Check  Verb = "check"  // compare the buffer with the rank's data, and free it
+	Sync   Verb = "sync"   // fsync the file, or all under the directory
+	Evict  Verb = "evict"  // drop the same from this node's page cache
+	Warm   Verb = "warm"   // read the same into it
+	Verify Verb = "verify" // compare a share of the global file with what belongs there
+)
+
+// Method is how a rank moves its data.
+type Method string
+
+// The methods. The last two need ranks with MPI.
+const (
+	Raw      Method = "raw"
+	Strided  Method = "strided"
+	Blocks   Method = "blocks"
+	MPIIO    Method = "mpiio"
+	TwoPhase Method = "twophase"
+)
+
+// Name is the file that a rank opens.
+func (m Method) Name(rank int) string {
+	if m == Blocks {
+		return lattice.BlockName(rank)
+	}
+	return lattice.FileName
+}
+
+// Config says where the ranks run.
+type Config struct {
+	Shape    lattice.Shape
+	Nodes    int
+	Launcher *site.Launcher // nil if the nodes are simulated
+	Listen   string         // host:port at which ranks can reach this process
+	Dir      string         // a directory that all nodes see
+}
+
+// Node is where a rank runs.
+func (c Config) Node(rank int) int { return rank * c.Nodes / c.Shape.Ranks() }
+
+// Crew is a set of running ranks.
+type Crew struct {
+	ranks  []rank
+	ended  context.Context // the process that started the ranks has exited
+	stop   context.CancelFunc
+	output strings.Builder // of that process; read only once it has ended
+}
+
+type rank struct {
+	conn net.Conn
+	in   *bufio.Reader
+	host string
+}
+
+const (
+	startPatience = 5 * time.Minute
+	stopPatience  = 5 * time.Second
+)
+
+// Start runs ranks that use no MPI.
+func Start(ctx context.Context, cfg Config) (*Crew, error) {
+	self, err := os.Executable()
+	if err != nil {
+		return nil, err
+	}
+	return start(ctx, cfg, nil, func(contact string) []string {
+		if cfg.Launcher == nil {
+			return []string{self, Subcommand, contact, allRanks}
+		}
+		return cfg.Launcher.Command([]string{self, Subcommand, contact, nodeRanks})
+	})
+}
+
+func start(ctx context.Context, cfg Config, env []string, command func(contact string) []string) (*Crew, error) {
+	listener, err := net.Listen("tcp", cfg.Listen)
+	if err != nil {
+		return nil, exit.Errorf(exit.Unable, "listening for the ranks: %w", err)
+	}
+	defer listener.Close()
+	token := rand.Text()
+	path, err := contact{listener.Addr().String(), token, cfg.Nodes, cfg.Shape}.save(cfg.Dir)
+	if err != nil {
+		return nil, exit.Errorf(exit.Unable, "leaving the ranks their instructions: %w", err)
+	}
+	defer os.Remove(path)
+
+	c := &Crew{ranks: make([]rank, cfg.Shape.Ranks())}
+	argv := command(path)
+	if err := c.launch(argv, env); err != nil {
+		return nil, exit.Errorf(exit.Unable, "starting the ranks: %w", err)
+	}
+	waiting, cancel := context.WithTimeout(ctx, startPatience)
+	defer cancel()
+	context.AfterFunc(c.ended, cancel)
+	context.AfterFunc(waiting, func() { listener.Close() })
+	for joined := 0; joined < len(c.ranks); {
+		conn, err := listener.Accept()
+		if err != nil {
+			c.stop()
+			c.Close()
+			return nil, cmp.Or(ctx.Err(), exit.Errorf(exit.Unable, "%s started %d of %d ranks%s", argv[0], joined, len(c.ranks), c.lastWords()))
+		}
+		if c.admit(conn, token) {
+			joined++
+		} else {
+			conn.Close()
+		}
+	}
+	return c, nil
+}
+
+func (c *Crew) launch(argv, env []string) error {
+	running, stop := context.WithCancel(context.Background())
+	cmd := exec.CommandContext(running, argv[0], argv[1:]...)
+	cmd.Env = append(os.Environ(), env...)
+	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = &c.output, &c.output, stopPatience
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGTERM) }
+	if err := cmd.Start(); err != nil {
+		stop()
+		return err
+	}
+	ended, end := context.WithCancel(context.Background())
+	c.ended, c.stop = ended, stop
+	go func() {
+		defer end()
+		_ = cmd.Wait() // the ranks' answers are the result
+	}()
+	return nil
+}
+
+func (c *Crew) admit(conn net.Conn, token string) bool {
+	r := rank{conn: conn, in: bufio.NewReader(conn)}
+	_ = conn.SetDeadline(time.Now().Add(stopPatience))
+	hello, err := r.in.ReadSlice(0)
+	_ = conn.SetDeadline(time.Time{})
+	if err != nil {
+		return false
+	}
+	var claim []byte
+	var i uint
+	if _, err := fmt.Sscan(string(hello[:len(hello)-1]), &claim, &i, &r.host); err != nil ||
+		subtle.ConstantTimeCompare(claim, []byte(token)) == 0 || i >= uint(len(c.ranks)) || c.ranks[i].conn != nil {
+		return false
+	}
+	c.ranks[i] = r
+	return true
+}
+
+// Span is how long a step took, and the processor time of all its ranks.
+type Span struct{ Wall, CPU time.Duration }
+
+// ErrBroken is in the error of a step after which the crew can take no more.
+var ErrBroken = errors.New("the ranks have stopped")
+
+// Do has every rank take one step, on the file that path names for it, and waits for them all.
+func (c *Crew) Do(ctx context.Context, verb Verb, method Method, path func(rank int) string) (Span, error) {
+	orders := make([]string, len(c.ranks))
+	for i := range orders {
+		orders[i] = fmt.Sprintf("%s %s %s\x00", verb, method, path(i))
+	}
+	defer context.AfterFunc(ctx, c.stop)()
+	defer context.AfterFunc(c.ended, c.interrupt)()
+
+	began := time.Now()
+	for i, r := range c.ranks {
+		_, _ = io.WriteString(r.conn, orders[i]) // a lost rank shows in its answer
+	}
+	var span Span
+	var failed, lost error
+	for i, r := range c.ranks {
+		answer, err := r.in.ReadString(0)
+		status, detail, _ := strings.Cut(strings.TrimSuffix(answer, "\x00"), " ")
+		switch cpu, _ := strconv.ParseInt(detail, 10, 64); {
+		case err != nil:
+			lost = ErrBroken
+			c.stop()
+		case status == "ok":
+			span.CPU += time.Duration(cpu)
+		case failed == nil:
+			failed = fmt.Errorf("rank %d on %s: %s", i, r.host, detail)
+		}
+	}
+	span.Wall = time.Since(began)
+	switch {
+	case ctx.Err() != nil:
+		return span, ctx.Err()
+	case lost != nil && failed == nil:
+		return span, fmt.Errorf("%w during a %s%s", lost, verb, c.lastWords())
+	case lost != nil:
+		return span, fmt.Errorf("%w; %w", failed, lost)
+	}
+	return span, failed
+}
+
+// interrupt ends every wait for an answer, leaving time for those that have arrived.
+func (c *Crew) interrupt() {
+	for _, r := range c.ranks {
+		_ = r.conn.SetDeadline(time.Now().Add(time.Second))
+	}
+}
+
+// Close dismisses the ranks and waits until they have gone.
+func (c *Crew) Close() {
+	for _, r := range c.ranks {
+		if r.conn != nil {
+			r.conn.Close()
+		}
+	}
+	defer c.stop()
+	defer time.AfterFunc(stopPatience, c.stop).Stop()
+	<-c.ended.Done()
+}
+
+func (c *Crew) lastWords() string {
+	<-c.ended.Done()
+	return summarise(c.output.String())
+}
+
+// summarise makes the start of a tool's output fit at the end of a message.
+func summarise(output string) string {
+	var words []string
+	for _, word := range strings.Fields(output) {
+		if strings.Trim(word, "-=*") != "" && len(words) < 90 {
+			words = append(words, word)
+		}
+	}
+	if len(words) == 0 {
+		return ""
+	}
+	return ": " + strings.Join(words, " ")
+}

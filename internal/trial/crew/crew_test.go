@@ -1,0 +1,101 @@
+package crew
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/lexfs/lexfs/internal/jobtest"
+	"github.com/lexfs/lexfs/internal/trial/lattice"
+)
+
+func TestMain(m *testing.M) {
+	if len(os.Args) == 4 && os.Args[1] == Subcommand {
+		if err := Serve(os.Args[2], os.Args[3]); err != nil {
+			fmt.Fprintln(os.Stderr, err)
+			syscall.Exit(1)
+		}
+		syscall.Exit(0) // without the race detector's second of sleep
+	}
+	m.Run()
+}
+
+func uneven(t *testing.T) Config {
+	shape := lattice.Shape{Global: []int64{7, 5, 3}, Grid: []int64{2, 2, 1}, Element: 13}
+	dir := filepath.Join(t.TempDir(), "a b:c=d")
+	if err := os.Mkdir(dir, 0o755); err != nil {
+		t.Fatal(err)
+	}
+	return Config{Shape: shape, Nodes: 2, Listen: "127.0.0.1:0", Dir: dir}
+}
+
+// roundTrip checks that a method writes the right file, reads it back, and notices one wrong byte.
+func roundTrip(t *testing.T, c *Crew, cfg Config, method Method) {
+	t.Helper()
+	path := filepath.Join(cfg.Dir, string(method))
+	do := func(verbs ...Verb) error {
+		for _, verb := range verbs {
+			if _, err := c.Do(t.Context(), verb, method, func(int) string { return path }); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	if err := do(Fill, Store, Check, Clear, Read, Check); err != nil {
+		t.Fatal(err)
+	}
+	got, err := os.ReadFile(path)
+	if err = errors.Join(err, lattice.Check(got, 0)); err != nil || int64(len(got)) != cfg.Shape.Bytes() {
+		t.Fatalf("%s wrote %d bytes: %v", method, len(got), err)
+	}
+	got[len(got)-1]++
+	if err := os.WriteFile(path, got, 0o644); err != nil {
+		t.Fatal(err)
+	}
+	if err := do(Clear, Read, Check); err == nil {
+		t.Errorf("%s read a wrong byte and said nothing", method)
+	}
+}
+
+func TestRanksNoticeAWrongByte(t *testing.T) {
+	cfg := uneven(t)
+	c, err := Start(t.Context(), cfg)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer c.Close()
+	roundTrip(t, c, cfg, Raw)
+	roundTrip(t, c, cfg, Strided)
+	_, err = c.Do(t.Context(), Verify, Raw, func(int) string { return filepath.Join(cfg.Dir, "raw") })
+	if want := fmt.Sprint("offset ", cfg.Shape.Bytes()-1); err == nil || !strings.Contains(err.Error(), want) {
+		t.Errorf("verifying the damaged file gave %v, want its %s", err, want)
+	}
+}
+
+func TestMPIRanksNoticeAWrongByte(t *testing.T) {
+	jobtest.Need(t, "mpicc.mpich", "mpiexec.mpich")
+	cfg := uneven(t)
+	mpi, err := BuildMPI(t.Context(), []string{"mpicc.mpich"}, "", cfg.Dir)
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, method := range []Method{MPIIO, TwoPhase} {
+		c, err := mpi.Start(t.Context(), cfg, nil)
+		if err != nil {
+			t.Fatal(err)
+		}
+		roundTrip(t, c, cfg, method)
+		c.Close()
+	}
+}
+
+func TestRanksThatNeverStartAreReported(t *testing.T) {
+	_, err := start(t.Context(), uneven(t), nil, func(string) []string { return []string{"sh", "-c", "echo no slots left; exit 1"} })
+	if err == nil || !strings.Contains(err.Error(), "0 of 4 ranks: no slots left") {
+		t.Errorf("got %v", err)
+	}
+}

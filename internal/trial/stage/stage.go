@@ -1,0 +1,168 @@
+// Package stage is where a benchmark runs: its nodes, real or simulated, a scratch directory that they
+// all see, and daemons over parts of that directory.
+package stage
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/site"
+	"github.com/lexfs/lexfs/internal/trial/crew"
+	"github.com/lexfs/lexfs/internal/trial/lattice"
+	"github.com/lexfs/lexfs/mountctl"
+)
+
+// Config is what the flags of `lexfs run` say.
+type Config struct {
+	Plan      mountctl.Plan
+	Listen    string // with Interface, where real nodes reach this process
+	Interface string
+	MPI       bool // the interposer was asked for
+	MPICC     string
+	Fallback  bool // go on without lexfs if it cannot mount
+}
+
+// Stage is a set of nodes and, once opened, a scratch directory.
+type Stage struct {
+	Config
+	Launcher *site.Launcher // nil if all nodes are on this machine
+	Nodes    int
+
+	listen  string
+	scratch string // its name within the backing directory
+}
+
+const nodeMark = "{node}"
+
+// New finds the nodes. Outside an allocation and without --local-nodes it simulates that many, or with
+// 0 takes this machine as the one node.
+func New(ctx context.Context, cfg Config, simulate int) (s *Stage, err error) {
+	s = &Stage{Config: cfg, listen: "127.0.0.1:0"}
+	p := &s.Plan
+	if p.LocalNodes == 0 {
+		if s.Launcher, err = site.Detect(os.Getenv, p.Launcher, p.Nodes, p.CPUs); err != nil {
+			return nil, err
+		}
+	}
+	if s.Launcher == nil {
+		if simulate > 0 {
+			p.LocalNodes = cmp.Or(p.LocalNodes, p.Nodes, simulate)
+		}
+		s.Nodes = max(p.LocalNodes, 1)
+	} else if err := s.findNodes(ctx); err != nil {
+		return nil, err
+	}
+	if strings.Contains(p.Backing, nodeMark) && p.LocalNodes == 0 {
+		return nil, exit.Errorf(exit.Usage, "%s has %s, which is for simulated nodes: give --local-nodes", p.Backing, nodeMark)
+	}
+	p.Backing, err = filepath.Abs(p.Backing)
+	return s, err
+}
+
+func (s *Stage) findNodes(ctx context.Context) error {
+	if s.Nodes = s.Launcher.Nodes; s.Nodes == 0 { // only the user's launcher knows
+		const word = "lexfs-node"
+		argv := s.Launcher.Command([]string{"echo", word})
+		cmd := exec.CommandContext(ctx, argv[0], argv[1:]...)
+		cmd.Stderr = os.Stderr
+		out, err := cmd.Output()
+		if s.Nodes = bytes.Count(out, []byte(word)); err != nil || s.Nodes == 0 {
+			return exit.Errorf(exit.Unable, "--launcher does not work: %w", cmp.Or(err, errors.New("it started nothing")))
+		}
+	}
+	addr, err := site.ListenAddr(s.Listen, s.Interface)
+	if err != nil {
+		return err
+	}
+	host, _, err := net.SplitHostPort(addr)
+	s.listen = net.JoinHostPort(host, "0") // a given port is the daemon's
+	return err
+}
+
+// Open makes the scratch directory, and checks that every simulated node sees it.
+func (s *Stage) Open(prefix string) error {
+	for node := range s.Nodes {
+		if info, err := os.Stat(s.Path(node, "")); err != nil || !info.IsDir() {
+			return exit.Errorf(exit.Usage, "%s is not a directory: give one that all nodes see", s.Path(node, ""))
+		}
+	}
+	dir, err := os.MkdirTemp(s.Path(0, ""), prefix)
+	if err != nil {
+		return exit.Errorf(exit.Unable, "cannot make a scratch directory: %w", err)
+	}
+	s.scratch = filepath.Base(dir)
+	for node := range s.Nodes {
+		if _, err := os.Stat(s.Path(node, "")); err != nil {
+			s.Close()
+			return exit.Errorf(exit.Usage, "%s must show the same files for every node: %w", s.Plan.Backing, err)
+		}
+	}
+	return nil
+}
+
+// Close removes the scratch directory.
+func (s *Stage) Close() {
+	if err := Remove(s.Path(0, "")); err != nil {
+		s.Plan.Log.Warn().Msgf("cannot remove the scratch directory: %v", err)
+	}
+}
+
+// Remove deletes a tree, even one with read-only directories.
+func Remove(dir string) error {
+	if os.RemoveAll(dir) == nil {
+		return nil
+	}
+	_ = filepath.WalkDir(dir, func(path string, entry os.DirEntry, err error) error {
+		if err == nil && entry.IsDir() {
+			_ = os.Chmod(path, 0o700) // what stays is reported below
+		}
+		return nil
+	})
+	return os.RemoveAll(dir)
+}
+
+// Path is a name within the scratch directory, as a node sees it.
+func (s *Stage) Path(node int, name string) string {
+	return filepath.Join(strings.ReplaceAll(s.Plan.Backing, nodeMark, strconv.Itoa(node)), s.scratch, name)
+}
+
+// Free is the room left in the backing directory, or 0 if it will not tell.
+func (s *Stage) Free() int64 {
+	var fs unix.Statfs_t
+	if unix.Statfs(s.Path(0, ""), &fs) != nil {
+		return 0
+	}
+	return int64(fs.Bavail) * fs.Bsize
+}
+
+// Narrow is the same stage with only its first nodes.
+func (s *Stage) Narrow(nodes int) (_ *Stage, err error) {
+	narrow := *s
+	switch narrow.Nodes = nodes; {
+	case nodes == s.Nodes:
+	case s.Launcher == nil:
+		narrow.Plan.LocalNodes, narrow.Plan.Nodes = nodes, 0
+	case s.Plan.Launcher != "" && !strings.Contains(s.Plan.Launcher, "{nodes}"):
+		err = exit.Errorf(exit.Usage, "a scan needs {nodes} in --launcher, to use fewer of them")
+	default:
+		narrow.Plan.Nodes = nodes
+		narrow.Launcher, err = site.Detect(os.Getenv, s.Plan.Launcher, nodes, s.Plan.CPUs)
+	}
+	return &narrow, err
+}
+
+// Crew places the ranks of a shape on the nodes.
+func (s *Stage) Crew(shape lattice.Shape) crew.Config {
+	return crew.Config{Shape: shape, Nodes: s.Nodes, Launcher: s.Launcher, Listen: s.listen, Dir: s.Path(0, "")}
+}

@@ -1,0 +1,183 @@
+package mountctl
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"path/filepath"
+
+	"github.com/rs/zerolog"
+
+	"github.com/lexfs/lexfs/fusefs"
+	"github.com/lexfs/lexfs/internal/checkpoint/check"
+	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/report"
+	"github.com/lexfs/lexfs/internal/site"
+	"github.com/lexfs/lexfs/internal/wire"
+)
+
+// A request comes from a command, through the mount. So only those who can use the mount can make one.
+type request struct {
+	Op       string `json:"op"`
+	Question []byte `json:"question,omitempty"`
+}
+
+type response struct {
+	Error  string        `json:"error,omitempty"`
+	Code   int           `json:"code,omitempty"`
+	Nodes  []report.Node `json:"nodes,omitempty"`
+	Answer []byte        `json:"answer,omitempty"`
+}
+
+// farewell is a daemon's last word to the supervisor.
+type farewell struct {
+	Status  report.Node
+	Verdict verdict
+}
+
+// control answers a command. One that is interrupted stops waiting, and the work goes on.
+func (d *Daemon) control(_ context.Context, text []byte) []byte {
+	var req request
+	var res response
+	err := json.Unmarshal(text, &req)
+	switch {
+	case err != nil:
+	case req.Op == "status":
+		res.Nodes = gatherStatus(d.wire, d.cfg.Nodes)
+	case req.Op == "check":
+		top := d.top
+		if top.Path() == d.files.Path() {
+			top = nil
+		}
+		res.Answer, err = check.Answer(d.files, top, req.Question)
+	case req.Op == "sync":
+		v := d.sync()
+		err = v.err()
+	case req.Op == "unmount":
+		v := d.unmount()
+		err = v.err()
+	default:
+		err = exit.Errorf(exit.Usage, "the daemon does not know the request %q: use the lexfs that started it", req.Op)
+	}
+	if err != nil {
+		res.Error, res.Code = err.Error(), exit.Code(err)
+	}
+	text, _ = json.Marshal(res) // plain data cannot fail
+	return text
+}
+
+// unmount waits for the end of the whole job only on the last node to leave, where that needs nobody's help.
+func (d *Daemon) unmount() verdict {
+	d.told.fire("lexfs unmount")
+	if p := d.departed.wait(); !p.Complete {
+		return p.Verdict
+	}
+	d.gone.wait()
+	return d.judged.wait()
+}
+
+// serveJob registers what peers and the supervisor may ask.
+func (d *Daemon) serveJob() {
+	e := d.wire
+	wire.Serve(e, methodStatus, func(int, none) (report.Node, error) { return d.Status(), nil })
+	wire.Serve(e, methodFailures, func(int, none) (verdict, error) { return d.trouble(), nil })
+	wire.Serve(e, methodReady, func(int, none) (string, error) {
+		err := d.ready.wait()
+		d.reported.Store(err != nil)
+		return hostname(), err
+	})
+	wire.Serve(e, methodSync, func(int, none) (verdict, error) { return d.sync(), nil })
+	wire.Serve(e, methodSignal, func(int, none) (none, error) { d.raiseAlarm(); return none{}, nil })
+	wire.Serve(e, methodEnded, func(int, none) (bool, error) { return d.alarm.end(), nil })
+	wire.Serve(e, methodForgive, func(int, none) (none, error) { return none{}, d.journal.Forgive() })
+	wire.Serve(e, methodLeave, func(from int, _ none) (farewell, error) {
+		d.reported.Store(from == wire.Supervisor || d.cfg.Node != 0)
+		d.told.fire("the job has ended")
+		d.dismissed.fire(none{})
+		v := d.judged.wait()
+		return farewell{d.Status(), v}, nil
+	})
+}
+
+// gatherStatus leaves out the nodes that are dead.
+func gatherStatus(e *wire.Endpoint, nodes int) []report.Node {
+	all, errs := askAll[none, report.Node](e, nodes, methodStatus, none{})
+	alive := all[:0]
+	for node, status := range all {
+		if errs[node] == nil {
+			alive = append(alive, status)
+		}
+	}
+	return alive
+}
+
+// Status returns a snapshot of every live daemon of the job that is mounted at dir.
+func Status(dir string) ([]report.Node, error) {
+	mountpoint, err := findJob(dir)
+	if err != nil {
+		return nil, err
+	}
+	res, err := ask(mountpoint, request{Op: "status"})
+	return res.Nodes, err
+}
+
+// Check puts a question of `lexfs check` to a daemon, which can see the state that its mount hides.
+func Check(mountpoint string, question []byte) ([]byte, error) {
+	res, err := ask(mountpoint, request{Op: "check", Question: question})
+	return res.Answer, err
+}
+
+// Sync makes all the data of the job that is mounted at dir durable.
+func Sync(dir string) error {
+	mountpoint, err := findJob(dir)
+	if err == nil {
+		_, err = ask(mountpoint, request{Op: "sync"})
+	}
+	return err
+}
+
+// Unmount takes a node out of its job. It removes a dead daemon's mount too, and reports the death.
+func Unmount(dir string) error {
+	mountpoint, ok := mountOf(resolve(dir))
+	switch {
+	case !ok:
+		return notMounted(dir)
+	case mountpoint != resolve(dir):
+		return exit.Errorf(exit.Usage, "%s is not the mount point, which is %s", dir, mountpoint)
+	}
+	_, err := ask(mountpoint, request{Op: "unmount"})
+	return errors.Join(err, clearStale(mountpoint, zerolog.Nop()))
+}
+
+// findJob takes any directory in a mount, and the one that holds the mounts of simulated nodes.
+func findJob(dir string) (string, error) {
+	for _, name := range []string{dir, filepath.Join(dir, "0")} {
+		if mountpoint, ok := mountOf(resolve(name)); ok {
+			return mountpoint, nil
+		}
+	}
+	return "", notMounted(dir)
+}
+
+func notMounted(dir string) error {
+	return exit.Errorf(exit.Usage, "%s is not a lexfs mount on %s: give the MOUNTPOINT of `lexfs mount`, or $LEXFS_DIR under `lexfs run`", dir, hostname())
+}
+
+func ask(mountpoint string, req request) (res response, err error) {
+	text, _ := json.Marshal(req) // plain data cannot fail
+	text, err = fusefs.Control(mountpoint, text)
+	switch {
+	case err != nil && site.Stale(mountpoint):
+		return res, exit.Errorf(exit.Data, "the daemon of %s has died, and what it had not stored is lost; `lexfs check` on the backing directory names the files", mountpoint)
+	case err != nil:
+		return res, fmt.Errorf("no answer from the daemon of %s: %w", mountpoint, err)
+	}
+	if err := json.Unmarshal(text, &res); err != nil {
+		return res, fmt.Errorf("the answer from the daemon of %s makes no sense: %w", mountpoint, err)
+	}
+	if res.Error != "" {
+		return res, exit.Errorf(res.Code, "%s", res.Error)
+	}
+	return res, nil
+}

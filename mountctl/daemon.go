@@ -1,0 +1,292 @@
+package mountctl
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"runtime"
+	"runtime/debug"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/rs/zerolog"
+	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/fusefs"
+	"github.com/lexfs/lexfs/internal/backing"
+	"github.com/lexfs/lexfs/internal/checkpoint"
+	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/locks"
+	"github.com/lexfs/lexfs/internal/report"
+	"github.com/lexfs/lexfs/internal/site"
+	"github.com/lexfs/lexfs/internal/state"
+	"github.com/lexfs/lexfs/internal/wire"
+	"github.com/lexfs/lexfs/shuffle"
+)
+
+// What the heap may hold beyond its part of --memory: the kernel's requests, and connections.
+const (
+	heapFloor   = 64 << 20
+	heapPerPeer = 128 << 10
+)
+
+// Daemon is one node of a job. It owns its process: signals, directory and the collector's settings.
+type Daemon struct {
+	cfg     Config
+	started time.Time
+
+	files, top *backing.Dir // the backing, and where the state is
+	attempt    *state.Attempt
+	journal    *state.Journal
+	damage     state.Damage
+	wire       *wire.Endpoint
+	roster     *roster
+	chair      *chair
+	node       *shuffle.Node
+	locks      *locks.Table
+	blocks     *checkpoint.Mount
+	server     atomic.Pointer[fusefs.Server]
+	notifier   *site.Notifier
+
+	assembled event[none]
+	ready     event[error]   // the whole job has mounted, or cannot
+	told      event[string]  // this node is to leave, and why
+	dismissed event[none]    // the supervisor no longer needs it
+	departed  event[passage] // its mount is gone and its own data is stored
+	judged    event[verdict] // the whole job's data is stored
+	gone      event[none]    // its state is cleared up
+
+	alarm    alarm
+	reported atomic.Bool // the supervisor has the verdict
+}
+
+// NewDaemon prepares a daemon and starts nothing.
+func NewDaemon(c Config) (*Daemon, error) {
+	if err := c.Check(); err != nil {
+		return nil, err
+	}
+	c.State = forNode(cmp.Or(c.State, c.Backing), c.Node)
+	c.Backing, c.Mountpoint = forNode(c.Backing, c.Node), resolve(forNode(c.Mountpoint, c.Node))
+	c.Log = c.Log.With().Int("node", c.Node).Logger()
+	return &Daemon{cfg: c, started: time.Now(), roster: newRoster(c.Nodes)}, nil
+}
+
+// Run joins the job, serves the mount until told to leave, and then its peers until they have left. It
+// returns nil only if everything that the job wrote is stored.
+func (d *Daemon) Run() error {
+	c := &d.cfg
+	joining, stopWatching := d.watchSignals()
+	defer stopWatching()
+	d.notifier = site.Notify(c.Log, func() bool { d.Status(); return true })
+	defer d.notifier.Close()
+	if c.Run != "" {
+		if err := clearStale(c.Mountpoint, c.Log); err != nil {
+			return err
+		}
+		remove, err := makeMountpoint(c.Mountpoint)
+		defer remove()
+		if err != nil {
+			return err
+		}
+	}
+	defer d.close()
+	if err := d.prepare(); err != nil {
+		return err
+	}
+	if err := d.join(joining); err != nil {
+		d.withdraw()
+		return err
+	}
+	err := d.mount()
+	d.ready.fire(err)
+	if err != nil {
+		d.told.fire("the job could not mount")
+		d.leave()
+		return err
+	}
+	d.notifier.Ready()
+	d.chatter().Str("mountpoint", c.Mountpoint).Str("backing", d.files.Path()).Msg("mounted")
+	select {
+	case <-d.told.done():
+	case <-d.server.Load().Done():
+		d.told.fire("the mount was removed")
+	}
+	v := d.leave()
+	return v.err()
+}
+
+// Reported tells that `lexfs run` has the error of Run, and will show it once for the whole job.
+func (d *Daemon) Reported() bool { return d.reported.Load() }
+
+// chatter is for progress, of which the user of `lexfs run` does not want a line from every node.
+func (d *Daemon) chatter() *zerolog.Event {
+	if d.cfg.Run != "" {
+		return d.cfg.Log.Debug()
+	}
+	return d.cfg.Log.Info()
+}
+
+func (d *Daemon) prepare() (err error) {
+	c := &d.cfg
+	if d.files, err = openDir("the backing directory", c.Backing, backing.Options{Striping: c.striping()}, c.Log); err != nil {
+		return err
+	}
+	if d.top, err = openDir("the state directory", c.State, backing.Options{}, c.Log); err != nil {
+		return err
+	}
+	if err := uncover("the mount point", c.Mountpoint, c.Log); err != nil {
+		return err
+	}
+	if err := checkFUSE(); err != nil {
+		return err
+	}
+	d.tuneProcess()
+	return nil
+}
+
+func (d *Daemon) tuneProcess() {
+	c := &d.cfg
+	_ = os.Chdir("/") // only so as to keep no directory busy
+
+	// Extents lie outside the heap. Messages lie in it, and left alone the collector lets it double.
+	if os.Getenv("GOMEMLIMIT") == "" {
+		debug.SetMemoryLimit(heapFloor + 4*shuffle.ReceiveShare(c.Memory) + int64(c.Nodes)*heapPerPeer)
+	}
+
+	// Go has raised the limit on descriptors as far as the hard one allows. A peer can cost six.
+	var limit unix.Rlimit
+	if need := uint64(256 + 6*c.Nodes); unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) == nil && limit.Cur < need {
+		c.Log.Warn().Msgf("this daemon may need %d descriptors and can have %d; raise `ulimit -Hn`", need, limit.Cur)
+	}
+}
+
+// assemble registers every handler. No peer knows this node's address yet.
+func (d *Daemon) assemble() (err error) {
+	c := &d.cfg
+	if d.journal, err = d.attempt.OpenJournal(d.files, c.Node); err != nil {
+		return stateError(err)
+	}
+	d.journal.Inherit(d.damage)
+	background := c.Drain == "background"
+	d.node, err = shuffle.New(shuffle.Config{
+		Node: c.Node, Nodes: c.Nodes, Wire: d.wire, Backing: d.files, Journal: d.journal, Memory: c.Memory, Extent: c.Extent,
+		Session: c.Consistency == "session", Background: background, Log: c.Log,
+	})
+	if err != nil {
+		return exit.Errorf(exit.Unable, "node %d cannot start: %w", c.Node, err)
+	}
+	d.locks = locks.New(d.wire, c.Nodes)
+	d.blocks = checkpoint.NewMount(checkpoint.MountConfig{
+		Rules: c.Rules, Node: d.node, Wire: d.wire, Backing: d.files, Job: c.Job, Index: c.Node, Nodes: c.Nodes,
+		RowsPlacement: c.Placement == "rows", Background: background, Log: c.Log,
+	})
+	d.chair = newChair(d.wire, c.Nodes, c.PeerTimeout, d.conclude)
+	d.serveJob()
+	d.assembled.fire(none{})
+	return nil
+}
+
+// mount succeeds on all nodes or on none.
+func (d *Daemon) mount() error {
+	c := &d.cfg
+	server, err := fusefs.Mount(fusefs.Config{
+		Mountpoint: c.Mountpoint, Node: d.node, Locks: d.locks, Backing: d.files, Rules: c.Rules, Blocks: d.blocks,
+		AllowRoot: c.AllowRoot, Control: d.control, Log: c.Log,
+	})
+	var own verdict
+	if own.addError(c.Node, err); err == nil {
+		d.server.Store(server)
+	}
+	p, err := d.chair.attend(arrival{Round: roundMounted, Verdict: own})
+	own.merge(p.Verdict)
+	own.addError(c.Node, err)
+	// Applications may be at work by now, so a death counts as any later one would.
+	if len(own.Failures) > 0 {
+		return exit.Errorf(exit.Unable, "job %s could not mount:%s\n`lexfs doctor` says what these nodes lack.", c.Job, &own)
+	}
+	return nil
+}
+
+// withdraw clears up after a job that did not start. The last node to do so removes the directory.
+func (d *Daemon) withdraw() {
+	if d.wire != nil {
+		d.wire.Leaving()
+	}
+	if d.journal != nil {
+		d.closeJournal(false)
+	}
+	if d.attempt != nil {
+		if d.cfg.Node == 0 {
+			d.attempt.Withdraw()
+		}
+		d.attempt.Remove()
+	}
+}
+
+func (d *Daemon) close() {
+	if d.wire != nil {
+		_ = d.wire.Close() // it reports nothing
+	}
+}
+
+// Status is a snapshot of this daemon. It may be called at any time.
+func (d *Daemon) Status() report.Node {
+	c := &d.cfg
+	n := report.Node{
+		Job: c.Job, Host: hostname(), Node: c.Node, Nodes: c.Nodes, Uptime: time.Since(d.started), Goroutines: runtime.NumGoroutine(),
+	}
+	var usage unix.Rusage
+	if unix.Getrusage(unix.RUSAGE_SELF, &usage) == nil {
+		n.CPU = time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+	}
+	// The peak that getrusage gives may be that of the program that started this one.
+	text, _ := os.ReadFile("/proc/self/status")
+	_, peak, _ := strings.Cut(string(text), "VmHWM:")
+	if _, err := fmt.Sscan(peak, &n.PeakRSS); err == nil {
+		n.PeakRSS <<= 10
+	}
+	descriptors, _ := os.ReadDir("/proc/self/fd")
+	n.Descriptors = len(descriptors)
+	if !d.assembled.happened() {
+		return n
+	}
+	trouble := d.trouble()
+	n.Addr, n.Wire, n.Shuffle = d.wire.Addr(), d.wire.Stats(), d.node.Stats()
+	n.Dead, n.Failures = trouble.Dead, trouble.Failures
+	if server := d.server.Load(); server != nil {
+		n.Views = server.Views()
+	}
+	if d.judged.happened() {
+		n.Warnings = d.blocks.Warnings()
+	}
+	return n
+}
+
+// trouble is what this node knows to have gone wrong.
+func (d *Daemon) trouble() (v verdict) {
+	for node := range d.cfg.Nodes {
+		if d.wire.Dead(node) {
+			v.Dead = append(v.Dead, node)
+		}
+	}
+	v.add(d.node.Failures()...)
+	return v
+}
+
+// sync makes the whole job's data durable.
+func (d *Daemon) sync() (v verdict) {
+	waitErr, syncErr := d.blocks.Wait(), d.node.SyncAll()
+	troubles, errs := askAll[none, verdict](d.wire, d.cfg.Nodes, methodFailures, none{})
+	for node, trouble := range troubles {
+		if v.merge(trouble); errs[node] != nil {
+			v.merge(verdict{Dead: []int{node}})
+		}
+	}
+	if len(v.Dead) > 0 {
+		v.addRecords(deadOnly(d.attempt.Records(), v.Dead))
+	}
+	v.addError(d.cfg.Node, waitErr)
+	v.addError(d.cfg.Node, syncErr)
+	return v
+}

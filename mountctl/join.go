@@ -1,0 +1,252 @@
+package mountctl
+
+import (
+	"context"
+	"crypto/rand"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/site"
+	"github.com/lexfs/lexfs/internal/state"
+	"github.com/lexfs/lexfs/internal/version"
+	"github.com/lexfs/lexfs/internal/wire"
+	"github.com/lexfs/lexfs/shuffle"
+)
+
+const (
+	// maxDamage keeps the answer to a hello within one message. Files beyond it keep their old records
+	// even when they are written again.
+	maxDamage = 2500
+
+	// staleGrace is how long a requeued job's node 0 may take to replace the invitation of an attempt that
+	// died on another machine, and whose port something else now answers.
+	staleGrace = 3 * time.Second
+
+	// slowJoin is when a daemon says what it is waiting for.
+	slowJoin = 5 * time.Second
+)
+
+// join returns when every node has an engine that is ready for calls, and this node knows their addresses.
+func (d *Daemon) join(ctx context.Context) error {
+	c := &d.cfg
+	listen, err := d.listenAddr()
+	if err != nil {
+		return err
+	}
+	if c.Node == 0 {
+		err = d.invite(listen)
+	} else {
+		err = d.answer(ctx, listen)
+	}
+	if err != nil {
+		return err
+	}
+	c.Log.Info().Str("job", c.Job).Int("nodes", c.Nodes).Str("addr", d.wire.Addr()).Msg("joining")
+
+	giveUp := func() { _ = d.wire.Close() }
+	if c.Node == 0 {
+		giveUp = func() { d.roster.abandon(func([]int) error { return context.Cause(ctx) }) }
+		defer time.AfterFunc(c.JoinTimeout, func() { d.roster.abandon(d.neverCame) }).Stop()
+		defer time.AfterFunc(slowJoin, func() {
+			if missing := d.roster.awaited(); len(missing) > 0 {
+				c.Log.Info().Msg("waiting for " + nodeList(missing))
+			}
+		}).Stop()
+		d.wire.OnDead(func(node int) {
+			d.roster.abandon(func([]int) error { return fmt.Errorf("node %d died while the others were joining", node) })
+		})
+	}
+	stop := context.AfterFunc(ctx, giveUp)
+	addrs, err := wire.Ask[string, []string](d.wire, 0, methodJoin, d.wire.Addr())
+	if !stop() && c.Node != 0 {
+		err = context.Cause(ctx)
+	}
+	if err != nil {
+		return exit.Errorf(exit.Unable, "job %s did not start: %w", c.Job, err)
+	}
+	for node, addr := range addrs {
+		d.wire.SetPeer(node, addr)
+	}
+	return nil
+}
+
+func (d *Daemon) neverCame(missing []int) error {
+	return fmt.Errorf("%s of %d never came within %v; check that each has a daemon with this --job, sees %s and can reach %s, or raise --join-timeout",
+		nodeList(missing), d.cfg.Nodes, d.cfg.JoinTimeout, d.top.Path(), d.wire.Addr())
+}
+
+func (d *Daemon) listenAddr() (string, error) {
+	c := &d.cfg
+	switch {
+	case strings.HasPrefix(c.Listen, "@"): // a socket with no port, for a supervisor on this machine
+		return c.Listen, nil
+	case c.Nodes == 1 && c.Run == "" && c.Listen == "":
+		return "", nil
+	}
+	return site.ListenAddr(c.Listen, c.Interface)
+}
+
+func (d *Daemon) listen(addr string, secret []byte) (err error) {
+	c := &d.cfg
+	d.wire, err = wire.Listen(wire.Config{
+		Job: c.Job, Node: c.Node, Nodes: c.Nodes, Secret: secret, Version: version.String(), Encrypt: c.Encrypt,
+		Listen: addr, PeerTimeout: c.PeerTimeout, Receive: shuffle.ReceiveShare(c.Memory), Log: c.Log,
+	})
+	if err != nil {
+		return exit.Errorf(exit.Unable, "node %d cannot listen for its peers: %w; choose another --listen or --interface", c.Node, err)
+	}
+	wire.Serve(d.wire, methodHello, func(int, none) (state.Damage, error) { return d.damage, nil })
+	wire.Serve(d.wire, methodJoin, func(from int, addr string) ([]string, error) {
+		d.wire.SetPeer(from, addr)
+		d.roster.enter(from, addr)
+		return d.roster.wait()
+	})
+	return nil
+}
+
+// invite is node 0's part.
+func (d *Daemon) invite(listen string) (err error) {
+	c := &d.cfg
+	if err := d.supersede(); err != nil {
+		return err
+	}
+	d.lookBack()
+	secret := make([]byte, 32)
+	rand.Read(secret)
+	if err := d.listen(listen, secret); err != nil {
+		return err
+	}
+	if d.attempt, err = state.Begin(d.top, c.Job); err != nil {
+		return stateError(err)
+	}
+	if err := d.assemble(); err != nil {
+		return err
+	}
+	inv := state.Invitation{Nodes: c.Nodes, Terms: c.terms(), Run: c.Run, Addr: d.wire.Addr(), Secret: secret}
+	if err := d.attempt.Invite(inv); err != nil {
+		return stateError(err)
+	}
+	return nil
+}
+
+// supersede withdraws the invitations of this job's dead attempts, and refuses to start beside a live one.
+func (d *Daemon) supersede() error {
+	attempts, err := state.Attempts(d.top, d.cfg.Job)
+	if err != nil {
+		err = stateError(err)
+	}
+	for _, a := range attempts {
+		if inv, ok := a.Invitation(); ok && leaderLives(inv) {
+			err = exit.Errorf(exit.Unable, "job %s is already running in %s: its node 0 is process %d on %s; end it, or choose another --job",
+				d.cfg.Job, d.top.Path(), inv.Leader.Pid, inv.Leader.Host)
+		} else if ok {
+			a.Withdraw()
+		}
+		_ = a.Close() // nothing was written
+	}
+	return err
+}
+
+// lookBack reads what other jobs have recorded here. Only node 0 does, and tells the rest.
+func (d *Daemon) lookBack() {
+	log := d.cfg.Log
+	ev, err := state.RecordsIn(d.top)
+	if err != nil {
+		log.Debug().Err(err).Msg("cannot look for other jobs")
+	}
+	if len(ev.Running) > 0 {
+		log.Warn().Strs("jobs", ev.Running).Msg("other jobs seem to be using this directory; two jobs must not write to the same file")
+	}
+	d.damage = ev.Damage()
+	if slices.ContainsFunc(ev.Records, func(r state.Record) bool { return !r.Live }) {
+		log.Warn().Msg("an earlier job left files here that may be incomplete; `lexfs check` names them")
+	}
+	room := maxDamage
+	maps.DeleteFunc(d.damage, func(_ uint64, marks []string) bool { room -= len(marks); return room < 0 })
+}
+
+// answer is the other nodes' part. The invitation that they find first may be that of a dead attempt.
+func (d *Daemon) answer(ctx context.Context, listen string) error {
+	c := &d.cfg
+	ctx, cancel := context.WithTimeoutCause(ctx, c.JoinTimeout, fmt.Errorf(
+		"node 0 never came within %v; check that it has a daemon with this --job and sees %s, or raise --join-timeout", c.JoinTimeout, d.top.Path()))
+	defer cancel()
+	defer time.AfterFunc(slowJoin, func() { d.chatter().Str("job", c.Job).Str("state", d.top.Path()).Msg("waiting for node 0") }).Stop()
+	for {
+		o, err := awaitOffer(ctx, d.top, c.Job, c.Run)
+		if err != nil {
+			return exit.Errorf(exit.Unable, "job %s did not start: %w", c.Job, err)
+		}
+		accepted, err := d.try(ctx, o, listen)
+		if accepted {
+			d.attempt = o.Attempt
+			return d.assemble()
+		}
+		_ = o.Close() // it was only read
+		if d.wire != nil {
+			_, d.wire = d.wire.Close(), nil
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+// try greets an invitation's node 0. It gives up without an error when that invitation is replaced.
+func (d *Daemon) try(ctx context.Context, o *offer, listen string) (accepted bool, err error) {
+	c := &d.cfg
+	c.Log.Debug().Str("attempt", o.Name).Str("leader", o.Addr).Msg("found an invitation")
+	var damage state.Damage
+	greeted := make(chan error, 1)
+	refusal := disagreement(c, o.Terms)
+	if refusal == nil {
+		if err := d.listen(listen, o.Secret); err != nil {
+			return false, err
+		}
+		d.wire.SetPeer(0, o.Addr)
+		go func(e *wire.Endpoint) {
+			var err error
+			damage, err = wire.Ask[none, state.Damage](e, 0, methodHello, none{})
+			greeted <- err
+		}(d.wire)
+	}
+	_, local := o.Leader.Running()
+	for pace := (backoff{time.Now()}); ; {
+		select {
+		case err := <-greeted:
+			if err == nil {
+				d.damage = damage
+				return true, nil
+			}
+			refusal = exit.Errorf(exit.Unable, "node %d cannot join job %s at %s: %w; %s", c.Node, c.Job, o.Addr, err, adviceOn(err))
+		case <-ctx.Done():
+			if refusal != nil {
+				return false, refusal
+			}
+			return false, exit.Errorf(exit.Unable, "job %s did not start: %w", c.Job, context.Cause(ctx))
+		case <-pace.next():
+		}
+		newest, err := newestOffer(d.top, c.Job, c.Run)
+		if newest != nil {
+			_ = newest.Close() // it was only read
+		}
+		if newest == nil || newest.Name != o.Name {
+			return false, err
+		}
+		if refusal != nil && (local || time.Since(pace.start) > staleGrace) && leaderLives(o.Invitation) {
+			return false, refusal
+		}
+	}
+}
+
+// adviceOn goes by the text of the wire's error, which tells a refusal from silence in no other way.
+func adviceOn(err error) string {
+	if strings.Contains(err.Error(), "(refused: ") {
+		return "give each daemon a --node of its own; one cannot take the place of another, so after a death start the whole job again"
+	}
+	return "check that the nodes can reach each other there, or choose another --interface"
+}

@@ -1,0 +1,154 @@
+package mountctl
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/moby/sys/mountinfo"
+	"github.com/rs/zerolog"
+	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/fusefs"
+	"github.com/lexfs/lexfs/internal/backing"
+	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/site"
+)
+
+const mountType = "fuse.lexfs"
+
+// Absolute starts a relative path from where the process really is. filepath.Abs would start from $PWD,
+// and then get ".." wrong in a directory that was entered through a link.
+func Absolute(name string) string {
+	if dir, err := unix.Getwd(); err == nil && !filepath.IsAbs(name) {
+		return dir + "/" + name
+	}
+	return name
+}
+
+// resolve makes a path absolute and follows its links as far as it can: a dead mount answers nothing.
+func resolve(name string) string {
+	links := 40
+	return follow(Absolute(name), &links)
+}
+
+func follow(name string, links *int) string {
+	if real, err := filepath.EvalSymlinks(name); err == nil {
+		return real
+	}
+	dir, base := filepath.Split(strings.TrimRight(name, "/"))
+	if dir == "" {
+		return name
+	}
+	dir = follow(dir, links)
+	name = filepath.Join(dir, base)
+	target, err := os.Readlink(name)
+	if *links--; err != nil || *links < 0 {
+		return name
+	}
+	if !filepath.IsAbs(target) {
+		target = dir + "/" + target
+	}
+	return follow(target, links)
+}
+
+func within(name, dir string) bool {
+	return name == dir || strings.HasPrefix(name, strings.TrimSuffix(dir, "/")+"/")
+}
+
+// mountOf returns the lexfs mount in which a resolved path lies, without touching it.
+func mountOf(name string) (mountpoint string, ok bool) {
+	all, _ := mountinfo.GetMounts(nil) // without /proc there is no lexfs mount either
+	for _, m := range all {            // later mounts lie over earlier ones
+		if within(name, m.Mountpoint) && len(m.Mountpoint) >= len(mountpoint) {
+			mountpoint, ok = m.Mountpoint, m.FSType == mountType
+		}
+	}
+	return mountpoint, ok
+}
+
+// clearStale removes the mounts that dead daemons have left over a path.
+func clearStale(name string, log zerolog.Logger) error {
+	for {
+		mountpoint, ok := mountOf(resolve(name))
+		if !ok || !site.Stale(mountpoint) {
+			return nil
+		}
+		log.Warn().Str("mountpoint", mountpoint).Msg("removing the mount of a dead daemon; `lexfs check` names the files that it left incomplete")
+		if err := fusefs.Unmount(mountpoint); err != nil {
+			if again, ok := mountOf(mountpoint); ok && again == mountpoint && site.Stale(mountpoint) {
+				return exit.Errorf(exit.Unable, "cannot remove the dead mount at %s: %w; try `fusermount3 -uz` on it", mountpoint, err)
+			}
+		}
+	}
+}
+
+// uncover makes sure that a directory can be reached as it really is: it removes a dead daemon's mount
+// from over it, and refuses a live one's.
+func uncover(role, dir string, log zerolog.Logger) error {
+	if err := clearStale(dir, log); err != nil {
+		return err
+	}
+	if mountpoint, ok := mountOf(resolve(dir)); ok {
+		return exit.Errorf(exit.Unable, "%s %s is in use: a running job has mounted lexfs at %s; wait for it to end, or choose another directory",
+			role, dir, mountpoint)
+	}
+	return isDir(role, dir)
+}
+
+func isDir(role, dir string) error {
+	info, err := os.Stat(dir)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return exit.Errorf(exit.Usage, "%s %s does not exist on %s: create it first", role, dir, hostname())
+	case err != nil:
+		return exit.Errorf(exit.Unable, "%s: %w", role, err)
+	case !info.IsDir():
+		return exit.Errorf(exit.Usage, "%s %s is not a directory", role, dir)
+	}
+	return nil
+}
+
+func openDir(role, dir string, o backing.Options, log zerolog.Logger) (*backing.Dir, error) {
+	if err := uncover(role, dir, log); err != nil {
+		return nil, err
+	}
+	d, err := backing.OpenDir(resolve(dir), o)
+	if err != nil {
+		return nil, exit.Errorf(exit.Unable, "%s: %w", role, err)
+	}
+	return d, nil
+}
+
+// makeMountpoint returns a function that removes the directories it has made, if they are empty.
+func makeMountpoint(dir string) (remove func(), err error) {
+	var made []string
+	for d := dir; ; d = filepath.Dir(d) {
+		if _, err := os.Lstat(d); !errors.Is(err, fs.ErrNotExist) {
+			break
+		}
+		made = append(made, d)
+	}
+	remove = func() {
+		for _, d := range made {
+			_ = os.Remove(d) // another node's mount point may still be in it
+		}
+	}
+	if len(made) > 0 {
+		if err := os.MkdirAll(dir, 0o700); err != nil {
+			return remove, exit.Errorf(exit.Unable, "cannot make the mount point: %w; choose another with --mountpoint", err)
+		}
+	}
+	return remove, nil
+}
+
+// checkFUSE fails before the whole job has been waited for.
+func checkFUSE() error {
+	device, err := os.OpenFile("/dev/fuse", os.O_RDWR, 0)
+	if err != nil {
+		return exit.Errorf(exit.Unable, "FUSE cannot be used on %s: %w; `lexfs doctor` says what to ask of the administrator", hostname(), err)
+	}
+	return device.Close()
+}
