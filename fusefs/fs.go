@@ -22,9 +22,9 @@ import (
 	"syscall"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
-	"golang.org/x/sync/singleflight"
 	"golang.org/x/sys/unix"
 
+	"github.com/lexfs/lexfs/internal/coalesce"
 	"github.com/lexfs/lexfs/internal/wire"
 )
 
@@ -41,9 +41,7 @@ type filesystem struct {
 	inodes  *inodes
 	handles *handles
 	retries retries
-
-	statting singleflight.Group
-	stats    atomic.Uint64 // how many shared stats have begun
+	lookups coalesce.Group[string, found]
 
 	views    atomic.Int64
 	controls controls

@@ -48,7 +48,7 @@ func unmounted(t testing.TB, fault backing.Fault) *filesystem {
 	must(t, err)
 	node, err := shuffle.New(shuffle.Config{Nodes: 1, Wire: e, Backing: dir, Memory: 64 << 20, Extent: 4 << 20, Log: zerolog.Nop()})
 	must(t, err)
-	fs, err := newFilesystem(Config{Mountpoint: t.TempDir(), Node: node, Locks: locks.New(e, 1), Backing: dir, Log: zerolog.Nop(),
+	fs, err := newFilesystem(Config{Mountpoint: t.TempDir(), Node: node, Locks: locks.New(e), Backing: dir, Log: zerolog.Nop(),
 		Blocks: checkpoint.NewMount(checkpoint.MountConfig{Node: node, Wire: e, Backing: dir, Job: "job", Nodes: 1, Log: zerolog.Nop()})})
 	must(t, err)
 	t.Cleanup(func() {
@@ -138,13 +138,13 @@ func TestLookupsShareAStatButNeverAnOlderOne(t *testing.T) {
 		return nil
 	})
 	var all sync.WaitGroup
-	all.Go(func() { _, _, _ = fs.sharedStat("dir") })
+	all.Go(func() { _ = fs.lookup("dir", 0, &fuse.EntryOut{}) })
 	<-entered
 	must(t, fs.Backing.Mkdir("new", 0o755))
 	must(t, fs.Backing.Rename("new", "dir", 0))
 	for range late {
 		all.Go(func() {
-			if _, _, err := fs.sharedStat("dir"); err != nil {
+			if err := fs.lookup("dir", 0, &fuse.EntryOut{}); err != nil {
 				t.Error(err)
 			}
 		})

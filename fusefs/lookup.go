@@ -38,24 +38,10 @@ func (fs *filesystem) stat(path string) (st unix.Stat_t, k kind, err error) {
 	return st, k, err
 }
 
-// sharedStat is stat, done once for all who are waiting. When many ranks open one name at once, each
-// inode that is handed out sends the other ranks round again, so lookups grow with the square of the ranks.
-func (fs *filesystem) sharedStat(path string) (unix.Stat_t, kind, error) {
-	type answer struct {
-		began uint64
-		st    unix.Stat_t
-		kind  kind
-	}
-	for asked := fs.stats.Load(); ; {
-		shared, err, _ := fs.statting.Do(path, func() (_ any, err error) {
-			a := &answer{began: fs.stats.Add(1)}
-			a.st, a.kind, err = fs.stat(path)
-			return a, err
-		})
-		if a := shared.(*answer); a.began > asked { // an older one could miss a change that the caller knows of
-			return a.st, a.kind, err
-		}
-	}
+// found is what stat says of a name.
+type found struct {
+	st   unix.Stat_t
+	kind kind
 }
 
 func (fs *filesystem) entry(path string, k kind, st *unix.Stat_t, thread uint32, out *fuse.EntryOut) *inode {
@@ -66,9 +52,14 @@ func (fs *filesystem) entry(path string, k kind, st *unix.Stat_t, thread uint32,
 }
 
 func (fs *filesystem) lookup(path string, thread uint32, out *fuse.EntryOut) error {
-	st, k, err := fs.sharedStat(path)
+	// When many ranks open one name at once, each inode that is handed out makes the others look it up
+	// again. They share the work, which would otherwise grow with the square of the ranks.
+	f, err := fs.lookups.Do(path, func() (f found, err error) {
+		f.st, f.kind, err = fs.stat(path)
+		return f, err
+	})
 	if err == nil {
-		fs.entry(path, k, &st, thread, out)
+		fs.entry(path, f.kind, &f.st, thread, out)
 	}
 	return err
 }

@@ -57,7 +57,7 @@ func (j *Job) Run(cmd *exec.Cmd) (status int, err error) {
 		raised := make(chan struct{})
 		go func() {
 			defer close(raised)
-			askAll[none, none](j.wire, len(j.Mounts), methodSignal, none{}) // deaths show in the verdict
+			askAll(j.wire, len(j.Mounts), methodSignal, none{}) // deaths show in the verdict
 		}()
 		select {
 		case <-raised:

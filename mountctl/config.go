@@ -23,7 +23,6 @@ import (
 	"github.com/lexfs/lexfs/internal/size"
 	"github.com/lexfs/lexfs/internal/state"
 	"github.com/lexfs/lexfs/internal/version"
-	"github.com/lexfs/lexfs/internal/wire"
 	"github.com/lexfs/lexfs/shuffle"
 )
 
@@ -36,23 +35,6 @@ const (
 	// MaxNodes keeps the list of addresses within one message.
 	MaxNodes = 16384
 )
-
-const (
-	methodHello wire.Method = 16 + iota
-	methodJoin
-	methodArrive
-	methodStatus
-	methodFailures
-	methodReady
-	methodSync
-	methodSignal
-	methodEnded
-	methodForgive
-	methodLeave
-)
-
-// none is the request or reply of a method that has none.
-type none struct{}
 
 // Config describes one daemon.
 type Config struct {

@@ -80,18 +80,18 @@ func (d *Daemon) unmount() verdict {
 // serveJob registers what peers and the supervisor may ask.
 func (d *Daemon) serveJob() {
 	e := d.wire
-	wire.Serve(e, methodStatus, func(int, none) (report.Node, error) { return d.Status(), nil })
-	wire.Serve(e, methodFailures, func(int, none) (verdict, error) { return d.trouble(), nil })
-	wire.Serve(e, methodReady, func(int, none) (string, error) {
+	methodStatus.Serve(e, func(int, none) (report.Node, error) { return d.Status(), nil })
+	methodFailures.Serve(e, func(int, none) (verdict, error) { return d.trouble(), nil })
+	methodReady.Serve(e, func(int, none) (string, error) {
 		err := d.ready.wait()
 		d.reported.Store(err != nil)
 		return hostname(), err
 	})
-	wire.Serve(e, methodSync, func(int, none) (verdict, error) { return d.sync(), nil })
-	wire.Serve(e, methodSignal, func(int, none) (none, error) { d.raiseAlarm(); return none{}, nil })
-	wire.Serve(e, methodEnded, func(int, none) (bool, error) { return d.alarm.end(), nil })
-	wire.Serve(e, methodForgive, func(int, none) (none, error) { return none{}, d.journal.Forgive() })
-	wire.Serve(e, methodLeave, func(from int, _ none) (farewell, error) {
+	methodSync.Serve(e, func(int, none) (verdict, error) { return d.sync(), nil })
+	methodSignal.Serve(e, func(int, none) (none, error) { d.raiseAlarm(); return none{}, nil })
+	methodEnded.Serve(e, func(int, none) (bool, error) { return d.alarm.end(), nil })
+	methodForgive.Serve(e, func(int, none) (none, error) { return none{}, d.journal.Forgive() })
+	methodLeave.Serve(e, func(from int, _ none) (farewell, error) {
 		d.reported.Store(from == wire.Supervisor || d.cfg.Node != 0)
 		d.told.fire("the job has ended")
 		d.dismissed.fire(none{})
@@ -102,7 +102,7 @@ func (d *Daemon) serveJob() {
 
 // gatherStatus leaves out the nodes that are dead.
 func gatherStatus(e *wire.Endpoint, nodes int) []report.Node {
-	all, errs := askAll[none, report.Node](e, nodes, methodStatus, none{})
+	all, errs := askAll(e, nodes, methodStatus, none{})
 	alive := all[:0]
 	for node, status := range all {
 		if errs[node] == nil {

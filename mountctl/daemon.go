@@ -176,7 +176,7 @@ func (d *Daemon) assemble() (err error) {
 	if err != nil {
 		return exit.Errorf(exit.Unable, "node %d cannot start: %w", c.Node, err)
 	}
-	d.locks = locks.New(d.wire, c.Nodes)
+	d.locks = locks.New(d.wire)
 	d.blocks = checkpoint.NewMount(checkpoint.MountConfig{
 		Rules: c.Rules, Node: d.node, Wire: d.wire, Backing: d.files, Job: c.Job, Index: c.Node, Nodes: c.Nodes,
 		RowsPlacement: c.Placement == "rows", Background: background, Log: c.Log,
@@ -277,7 +277,7 @@ func (d *Daemon) trouble() (v verdict) {
 // sync makes the whole job's data durable.
 func (d *Daemon) sync() (v verdict) {
 	waitErr, syncErr := d.blocks.Wait(), d.node.SyncAll()
-	troubles, errs := askAll[none, verdict](d.wire, d.cfg.Nodes, methodFailures, none{})
+	troubles, errs := askAll(d.wire, d.cfg.Nodes, methodFailures, none{})
 	for node, trouble := range troubles {
 		if v.merge(trouble); errs[node] != nil {
 			v.merge(verdict{Dead: []int{node}})

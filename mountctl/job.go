@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -177,18 +176,15 @@ func (j *Job) connect(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	for m := methodHello; m <= methodLeave; m++ {
-		j.wire.Handle(m, wire.Control, func(*wire.Request) ([]byte, error) { return nil, errors.ErrUnsupported })
-	}
 	j.wire.Leaving() // the daemons log deaths, and the verdict names them
 	j.wire.SetPeer(0, o.Addr)
 	stop := context.AfterFunc(ctx, func() { _ = j.wire.Close() })
-	addrs, err := wire.Ask[string, []string](j.wire, 0, methodJoin, "")
+	addrs, err := methodJoin.Call(j.wire, 0, "")
 	for node, addr := range addrs {
 		j.wire.SetPeer(node, addr)
 		j.Mounts = append(j.Mounts, forNode(p.Mountpoint, node))
 	}
-	hosts, errs := askAll[none, string](j.wire, len(addrs), methodReady, none{})
+	hosts, errs := askAll(j.wire, len(addrs), methodReady, none{})
 	if !stop() {
 		return context.Cause(ctx)
 	}
@@ -220,7 +216,7 @@ func (j *Job) neverMounted() error {
 
 // Sync makes all of the job's data durable.
 func (j *Job) Sync() error {
-	v, err := wire.Ask[none, verdict](j.wire, 0, methodSync, none{})
+	v, err := methodSync.Call(j.wire, 0, none{})
 	v.addError(0, err)
 	return v.err()
 }
@@ -232,11 +228,11 @@ func (j *Job) Status() []report.Node { return gatherStatus(j.wire, len(j.Mounts)
 // only if everything written is stored.
 func (j *Job) Stop() ([]report.Node, error) {
 	nodes := len(j.Mounts)
-	alarmed, _ := askAll[none, bool](j.wire, nodes, methodEnded, none{}) // deaths show in the verdict
+	alarmed, _ := askAll(j.wire, nodes, methodEnded, none{}) // deaths show in the verdict
 	if j.succeeded && (j.signalled || slices.Contains(alarmed, true)) {
-		askAll[none, none](j.wire, nodes, methodForgive, none{}) // failing leaves the files suspect
+		askAll(j.wire, nodes, methodForgive, none{}) // failing leaves the files suspect
 	}
-	farewells, errs := askAll[none, farewell](j.wire, nodes, methodLeave, none{})
+	farewells, errs := askAll(j.wire, nodes, methodLeave, none{})
 	var statuses []report.Node
 	var v verdict
 	for node, f := range farewells {

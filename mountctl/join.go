@@ -61,7 +61,7 @@ func (d *Daemon) join(ctx context.Context) error {
 		})
 	}
 	stop := context.AfterFunc(ctx, giveUp)
-	addrs, err := wire.Ask[string, []string](d.wire, 0, methodJoin, d.wire.Addr())
+	addrs, err := methodJoin.Call(d.wire, 0, d.wire.Addr())
 	if !stop() && c.Node != 0 {
 		err = context.Cause(ctx)
 	}
@@ -99,8 +99,8 @@ func (d *Daemon) listen(addr string, secret []byte) (err error) {
 	if err != nil {
 		return exit.Errorf(exit.Unable, "node %d cannot listen for its peers: %w; choose another --listen or --interface", c.Node, err)
 	}
-	wire.Serve(d.wire, methodHello, func(int, none) (state.Damage, error) { return d.damage, nil })
-	wire.Serve(d.wire, methodJoin, func(from int, addr string) ([]string, error) {
+	methodHello.Serve(d.wire, func(int, none) (state.Damage, error) { return d.damage, nil })
+	methodJoin.Serve(d.wire, func(from int, addr string) ([]string, error) {
 		d.wire.SetPeer(from, addr)
 		d.roster.enter(from, addr)
 		return d.roster.wait()
@@ -210,7 +210,7 @@ func (d *Daemon) try(ctx context.Context, o *offer, listen string) (accepted boo
 		d.wire.SetPeer(0, o.Addr)
 		go func(e *wire.Endpoint) {
 			var err error
-			damage, err = wire.Ask[none, state.Damage](e, 0, methodHello, none{})
+			damage, err = methodHello.Call(e, 0, none{})
 			greeted <- err
 		}(d.wire)
 	}

@@ -52,7 +52,7 @@ type tally struct {
 
 func newChair(e *wire.Endpoint, nodes int, patience time.Duration, conclude func(round, *verdict)) *chair {
 	c := &chair{wire: e, nodes: nodes, patience: patience, conclude: conclude, reached: make([]round, nodes)}
-	wire.Serve(e, methodArrive, c.arrive)
+	methodArrive.Serve(e, c.arrive)
 	e.OnDead(func(int) {
 		c.mu.Lock()
 		defer c.mu.Unlock()
@@ -67,7 +67,7 @@ func (c *chair) attend(a arrival) (passage, error) {
 		if c.wire.Dead(node) {
 			continue
 		}
-		p, err := wire.Ask[arrival, passage](c.wire, node, methodArrive, a)
+		p, err := methodArrive.Call(c.wire, node, a)
 		// After the last round the others exit, so none would take the chair.
 		if !errors.Is(err, wire.ErrDead) || a.Round == roundGone {
 			return p, err
@@ -149,11 +149,11 @@ func (c *chair) chase(r round, done <-chan struct{}) {
 }
 
 // askAll calls a method on every node at once.
-func askAll[Req, Rep any](e *wire.Endpoint, nodes int, m wire.Method, req Req) ([]Rep, []error) {
+func askAll[Req, Rep any](e *wire.Endpoint, nodes int, m wire.Method[Req, Rep], req Req) ([]Rep, []error) {
 	replies, errs := make([]Rep, nodes), make([]error, nodes)
 	var calls sync.WaitGroup
 	for node := range nodes {
-		calls.Go(func() { replies[node], errs[node] = wire.Ask[Req, Rep](e, node, m, req) })
+		calls.Go(func() { replies[node], errs[node] = m.Call(e, node, req) })
 	}
 	calls.Wait()
 	return replies, errs

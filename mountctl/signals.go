@@ -124,7 +124,7 @@ func (d *Daemon) holdLifeline(lifeline io.Reader, giveUp context.CancelCauseFunc
 	d.told.fire(why)
 	if orphan := !d.dismissed.happened(); orphan && d.cfg.Node == 0 {
 		d.cfg.Log.Warn().Msg("lexfs run has ended before its daemons; storing the job's data")
-		askAll[none, farewell](d.wire, d.cfg.Nodes, methodLeave, none{})
+		askAll(d.wire, d.cfg.Nodes, methodLeave, none{})
 	}
 	d.dismissed.fire(none{})
 }

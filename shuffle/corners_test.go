@@ -23,20 +23,20 @@ const moment = 100 * time.Millisecond
 
 // barrier holds back the calls of one method, once it is armed.
 type barrier struct {
-	method  wire.Method
+	method  wire.ID
 	armed   atomic.Bool
 	waiting atomic.Int32
 	lifted  chan struct{}
 	lift    func()
 }
 
-func newBarrier(method wire.Method) *barrier {
+func newBarrier(method wire.ID) *barrier {
 	b := &barrier{method: method, lifted: make(chan struct{})}
 	b.lift = sync.OnceFunc(func() { close(b.lifted) })
 	return b
 }
 
-func (b *barrier) pass(_, _ int, m wire.Method) error {
+func (b *barrier) pass(_, _ int, m wire.ID) error {
 	if m == b.method && b.armed.Load() {
 		b.waiting.Add(1)
 		<-b.lifted
@@ -151,10 +151,10 @@ func TestWritesRefusedAfterASyncAreRecorded(t *testing.T) {
 // Each rank has looked at the old file by the time that the first empties it.
 func TestRanksThatAllTruncateDoNotEachStopTheOthers(t *testing.T) {
 	const nodes = 6
-	opens := newBarrier(wire.Method(callOpen))
+	opens := newBarrier(wire.ID(callOpen))
 	var freezes atomic.Int32
-	j := start(t, setup{nodes: nodes, memory: 1 << 20, extent: 8 << 10, wireFault: func(from, to int, m wire.Method) error {
-		if m == wire.Method(callFreeze) {
+	j := start(t, setup{nodes: nodes, memory: 1 << 20, extent: 8 << 10, wireFault: func(from, to int, m wire.ID) error {
+		if m == wire.ID(callFreeze) {
 			freezes.Add(1)
 		}
 		return opens.pass(from, to, m)
@@ -191,7 +191,7 @@ func TestAFileIsKnownByTheNameThatItStillHas(t *testing.T) {
 }
 
 func TestALateNoticeDoesNotBringAFileBack(t *testing.T) {
-	notices := newBarrier(wire.Method(callNotice))
+	notices := newBarrier(wire.ID(callNotice))
 	j := start(t, setup{nodes: 2, memory: 1 << 20, extent: 8 << 10, session: true, wireFault: notices.pass})
 	handles := j.openAll("f")
 	notices.armed.Store(true)

@@ -29,7 +29,7 @@ type setup struct {
 	dirs                []string // one view of the backing directory for each node
 	peerTimeout         time.Duration
 	backingFault        func(node int, op backing.Op, path string) error
-	wireFault           func(from, to int, m wire.Method) error
+	wireFault           func(from, to int, m wire.ID) error
 }
 
 type job struct {
@@ -56,7 +56,7 @@ func start(t testing.TB, s setup) *job {
 			PeerTimeout: s.peerTimeout, Receive: ReceiveShare(s.memory), Log: zerolog.Nop(),
 		}
 		if s.wireFault != nil {
-			config.Fault = func(to int, m wire.Method) error { return s.wireFault(i, to, m) }
+			config.Fault = func(to int, m wire.ID) error { return s.wireFault(i, to, m) }
 		}
 		var options backing.Options
 		if s.backingFault != nil {

@@ -317,7 +317,7 @@ func TestFaultsAreNeverSilent(t *testing.T) {
 			}
 			return nil
 		}
-		s.wireFault = func(int, int, wire.Method) error {
+		s.wireFault = func(int, int, wire.ID) error {
 			if drops && chance(40) {
 				return io.ErrClosedPipe
 			}

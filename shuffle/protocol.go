@@ -99,7 +99,7 @@ const (
 
 // Calls with a payload.
 const (
-	methodWrite wire.Method = 110 + iota
+	methodWrite wire.ID = 110 + iota
 	methodRead
 	methodKeeper
 )
@@ -143,14 +143,14 @@ func (n *Node) serve() {
 	n.cfg.Wire.Handle(methodKeeper, wire.Backing, n.serveKeeper)
 }
 
-type nodeCall[Req, Rep any] wire.Method
+type nodeCall[Req, Rep any] wire.ID
 
 func (c nodeCall[Req, Rep]) ask(n *Node, to int, req Req) (Rep, error) {
-	return wire.Ask[Req, Rep](n.cfg.Wire, to, wire.Method(c), req)
+	return wire.Ask[Req, Rep](n.cfg.Wire, to, wire.ID(c), req)
 }
 
 func (c nodeCall[Req, Rep]) serve(n *Node, handle func(from int, req Req) (Rep, error)) {
-	wire.Serve(n.cfg.Wire, wire.Method(c), func(from int, req Req) (rep Rep, err error) {
+	wire.Serve(n.cfg.Wire, wire.ID(c), func(from int, req Req) (rep Rep, err error) {
 		if !n.isNode(from) {
 			return rep, errMalformed
 		}
@@ -166,7 +166,7 @@ type about[Req any] struct {
 	Req Req
 }
 
-type homeCall[Req, Rep any] wire.Method
+type homeCall[Req, Rep any] wire.ID
 
 func (c homeCall[Req, Rep]) ask(n *Node, id uint64, req Req) (Rep, error) {
 	return nodeCall[about[Req], Rep](c).ask(n, n.homeOfID(id), about[Req]{id, req})
@@ -182,7 +182,7 @@ func (c homeCall[Req, Rep]) serve(n *Node, handle func(r *record, from int, req 
 	})
 }
 
-type memberCall[Req, Rep any] wire.Method
+type memberCall[Req, Rep any] wire.ID
 
 func (c memberCall[Req, Rep]) ask(r *record, to int, req Req) (Rep, error) {
 	return nodeCall[about[Req], Rep](c).ask(r.node, to, about[Req]{r.id, req})

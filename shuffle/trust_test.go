@@ -128,7 +128,7 @@ func TestADeadNodeFailsOnlyWhatNeededIt(t *testing.T) {
 
 func TestAppendsSurviveDroppedConnections(t *testing.T) {
 	var calls atomic.Int64
-	j := start(t, setup{nodes: 3, memory: 1 << 20, extent: 4 << 10, wireFault: func(int, int, wire.Method) error {
+	j := start(t, setup{nodes: 3, memory: 1 << 20, extent: 4 << 10, wireFault: func(int, int, wire.ID) error {
 		if calls.Add(1)%23 == 0 {
 			return io.ErrClosedPipe
 		}

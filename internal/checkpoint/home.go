@@ -72,7 +72,7 @@ func newHome(c *MountConfig, arrays []*rules.Array) *home {
 }
 
 // serve registers a handler that runs with its checkpoint locked.
-func serve[Request interface{ about() target }, Reply any](h *home, m wire.Method, handle func(*checkpoint, int, Request) (Reply, error)) {
+func serve[Request interface{ about() target }, Reply any](h *home, m wire.ID, handle func(*checkpoint, int, Request) (Reply, error)) {
 	wire.Serve(h.Wire, m, func(from int, r Request) (reply Reply, err error) {
 		t := r.about()
 		if t.Key.Array < 0 || t.Key.Array >= len(h.arrays) || !backing.Confined(t.Key.File) ||

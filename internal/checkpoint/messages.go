@@ -7,7 +7,7 @@ import (
 
 const (
 	// To a checkpoint's home.
-	methodJoin wire.Method = 32 + iota
+	methodJoin wire.ID = 32 + iota
 	methodHandIn
 	methodResize
 	methodLook

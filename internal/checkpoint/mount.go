@@ -122,7 +122,7 @@ func hash(name string) uint64 {
 }
 
 // askHome sends a request to the home of the checkpoint that it is about.
-func askHome[Reply any, Request interface{ about() target }](m *Mount, method wire.Method, r Request) (Reply, error) {
+func askHome[Reply any, Request interface{ about() target }](m *Mount, method wire.ID, r Request) (Reply, error) {
 	node := int(hash(r.about().Key.File) % uint64(m.config.Nodes))
 	return wire.Ask[Request, Reply](m.config.Wire, node, method, r)
 }

@@ -161,7 +161,7 @@ func (m *Mount) Settle(path string) error {
 }
 
 // tell sends a bare request to the home of a final name. Any other name has no home.
-func (m *Mount) tell(method wire.Method, file string) error {
+func (m *Mount) tell(method wire.ID, file string) error {
 	name, ok := m.config.Rules.MatchFile(file)
 	if !ok {
 		return nil

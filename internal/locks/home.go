@@ -62,10 +62,11 @@ func (h *home) change(k Key, do func(*file)) {
 		h.files[k] = f
 	}
 	do(f)
-	h.settle(k, f)
+	h.grant(k, f)
 }
 
-func (h *home) settle(k Key, f *file) {
+// grant gives their locks to the waiters that nothing blocks any more.
+func (h *home) grant(k Key, f *file) {
 	for i := 0; i < len(f.queue); i++ {
 		if w := f.queue[i]; !slices.ContainsFunc(f.locks, func(l held) bool { return l.blocks(w.held) }) {
 			f.locks = apply(f.locks, w.held)
@@ -159,10 +160,10 @@ func (h *home) waiter(from int, t ticket) *waiter {
 
 func (h *home) end(w *waiter, err error) { h.change(w.key, func(f *file) { f.answer(w, err) }) }
 
-func (h *home) await(from int, t ticket) (struct{}, error) {
+func (h *home) await(from int, t ticket) (wire.None, error) {
 	w := h.waiter(from, t)
 	if w == nil {
-		return struct{}{}, syscall.EINVAL
+		return wire.None{}, syscall.EINVAL
 	}
 	if !w.giveUp.IsZero() {
 		defer time.AfterFunc(time.Until(w.giveUp), func() { h.end(w, syscall.EAGAIN) }).Stop()
@@ -177,16 +178,16 @@ func (h *home) await(from int, t ticket) (struct{}, error) {
 			h.mu.Lock()
 			delete(h.tickets, t)
 			h.mu.Unlock()
-			return struct{}{}, err
+			return wire.None{}, err
 		}
 	}
 }
 
-func (h *home) cancel(from int, t ticket) (struct{}, error) {
+func (h *home) cancel(from int, t ticket) (wire.None, error) {
 	if w := h.waiter(from, t); w != nil {
 		h.end(w, syscall.EINTR)
 	}
-	return struct{}{}, nil
+	return wire.None{}, nil
 }
 
 func (h *home) test(from int, r request) (found Lock, _ error) {
@@ -202,7 +203,7 @@ func (h *home) test(from int, r request) (found Lock, _ error) {
 	return found, nil
 }
 
-func (h *home) close(from int, c closing) (struct{}, error) {
+func (h *home) close(from int, c closing) (wire.None, error) {
 	h.change(c.Key, func(f *file) {
 		f.locks = slices.DeleteFunc(f.locks, func(l held) bool { return l.node == from && c.drops(taker{l.Owner, l.Handle}) })
 		for i, l := range f.locks {
@@ -211,12 +212,12 @@ func (h *home) close(from int, c closing) (struct{}, error) {
 			}
 		}
 	})
-	return struct{}{}, nil
+	return wire.None{}, nil
 }
 
-// bury drops a dead node's locks. Those who waited for them fail, since what the locks guarded may have
+// peerDied drops a dead node's locks. Those who waited for them fail, since what the locks guarded may have
 // died with the node.
-func (h *home) bury(node int) {
+func (h *home) peerDied(node int) {
 	err := fmt.Errorf("waiting for a lock held on node %d: %w", node, wire.ErrDead)
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -227,7 +228,7 @@ func (h *home) bury(node int) {
 			}
 		}
 		f.locks = slices.DeleteFunc(f.locks, func(l held) bool { return l.node == node })
-		h.settle(k, f)
+		h.grant(k, f)
 	}
 	for t, w := range h.tickets {
 		if w.node == node {

@@ -7,21 +7,18 @@
 package locks
 
 import (
-	"encoding/binary"
 	"slices"
 	"sync"
-
-	"github.com/cespare/xxhash/v2"
 
 	"github.com/lexfs/lexfs/internal/wire"
 )
 
-const (
-	methodSet wire.Method = 48 + iota
-	methodAwait
-	methodCancel
-	methodTest
-	methodClose
+var (
+	methodSet    = wire.NewMethod[request, ticket]("lock.set")
+	methodAwait  = wire.NewMethod[ticket, wire.None]("lock.await")
+	methodCancel = wire.NewMethod[ticket, wire.None]("lock.cancel")
+	methodTest   = wire.NewMethod[request, Lock]("lock.test")
+	methodClose  = wire.NewMethod[closing, wire.None]("lock.close")
 )
 
 // Key names a file: by its backing inode number, or by name if it is a block.
@@ -53,7 +50,6 @@ type Lock struct {
 // Table is one node's way to the job's locks, and the home of its share of them.
 type Table struct {
 	wire   *wire.Endpoint
-	nodes  int
 	hosted *home
 
 	mu    sync.Mutex
@@ -63,20 +59,18 @@ type Table struct {
 type taker struct{ owner, handle uint64 }
 
 // New registers the table's handlers, so it must be called before the endpoint has peers.
-func New(e *wire.Endpoint, nodes int) *Table {
+func New(e *wire.Endpoint) *Table {
 	h := newHome(e)
-	wire.Serve(e, methodSet, h.set)
-	wire.Serve(e, methodAwait, h.await)
-	wire.Serve(e, methodCancel, h.cancel)
-	wire.Serve(e, methodTest, h.test)
-	wire.Serve(e, methodClose, h.close)
-	e.OnDead(h.bury)
-	return &Table{wire: e, nodes: nodes, hosted: h, taken: map[Key][]taker{}}
+	methodSet.Serve(e, h.set)
+	methodAwait.Serve(e, h.await)
+	methodCancel.Serve(e, h.cancel)
+	methodTest.Serve(e, h.test)
+	methodClose.Serve(e, h.close)
+	e.OnDead(h.peerDied)
+	return &Table{wire: e, hosted: h, taken: map[Key][]taker{}}
 }
 
-func (t *Table) home(k Key) int {
-	return int(xxhash.Sum64(binary.LittleEndian.AppendUint64([]byte(k.Name), k.Ino)) % uint64(t.nodes))
-}
+func (t *Table) home(k Key) int { return t.wire.Home(k.Name, k.Ino) }
 
 // Try takes, changes or drops a lock, or fails with EAGAIN.
 func (t *Table) Try(k Key, l Lock) error { return t.set(request{Key: k, Lock: l}, nil) }
@@ -89,7 +83,7 @@ func (t *Table) Wait(k Key, l Lock, cancel <-chan struct{}) error {
 
 func (t *Table) set(r request, cancel <-chan struct{}) error {
 	home := t.home(r.Key)
-	queued, err := wire.Ask[request, ticket](t.wire, home, methodSet, r)
+	queued, err := methodSet.Call(t.wire, home, r)
 	if err == nil && queued != 0 {
 		err = t.await(home, queued, cancel)
 	}
@@ -107,7 +101,7 @@ func (t *Table) set(r request, cancel <-chan struct{}) error {
 func (t *Table) await(home int, queued ticket, cancel <-chan struct{}) error {
 	outcome := make(chan error, 1)
 	go func() {
-		_, err := wire.Ask[ticket, struct{}](t.wire, home, methodAwait, queued)
+		_, err := methodAwait.Call(t.wire, home, queued)
 		outcome <- err
 	}()
 	select {
@@ -115,7 +109,7 @@ func (t *Table) await(home int, queued ticket, cancel <-chan struct{}) error {
 		return err
 	case <-cancel:
 		// The lock may have been granted meanwhile, so only the wait's own answer counts.
-		_, _ = wire.Ask[ticket, struct{}](t.wire, home, methodCancel, queued)
+		_, _ = methodCancel.Call(t.wire, home, queued)
 		return <-outcome
 	}
 }
@@ -123,7 +117,7 @@ func (t *Table) await(home int, queued ticket, cancel <-chan struct{}) error {
 // Test returns a lock that stands in the way of l, or one whose Mode is Unlock. Its Pid is 0 if it is
 // held on another node.
 func (t *Table) Test(k Key, l Lock) (Lock, error) {
-	return wire.Ask[request, Lock](t.wire, t.home(k), methodTest, request{Key: k, Lock: l})
+	return methodTest.Call(t.wire, t.home(k), request{Key: k, Lock: l})
 }
 
 // Taken reports whether anyone on this node may hold a lock on the file. It sends no message.
@@ -157,7 +151,7 @@ func (t *Table) close(c closing) error {
 	if !concerned {
 		return nil
 	}
-	_, err := wire.Ask[closing, struct{}](t.wire, t.home(c.Key), methodClose, c)
+	_, err := methodClose.Call(t.wire, t.home(c.Key), c)
 	return err
 }
 

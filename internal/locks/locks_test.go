@@ -32,7 +32,7 @@ func startJob(t *testing.T, nodes int, change func(*wire.Config)) []*Table {
 			t.Fatal(err)
 		}
 		t.Cleanup(func() { e.Close() })
-		tables = append(tables, New(e, nodes))
+		tables = append(tables, New(e))
 	}
 	for _, table := range tables {
 		for node, other := range tables {
@@ -205,7 +205,7 @@ func TestDeathWakesWaiters(t *testing.T) {
 			expect(t, "first", job[0].Try(k, whole(Exclusive, 1)), nil)
 			waiter := queue(t, job[1], job[2], k, whole(Exclusive, 1), nil)
 			job[dead].wire.Close()
-			defer job[dead].hosted.bury(1) // a dead process would have taken its handlers along
+			defer job[dead].hosted.peerDied(1) // a dead process would have taken its handlers along
 			expect(t, "waiter", <-waiter, syscall.EIO)
 			if name == "holder" {
 				expect(t, "afterwards", job[1].Try(k, whole(Exclusive, 1)), nil)
@@ -218,7 +218,7 @@ func TestExclusionSurvivesDroppedConnectionsAndCancellations(t *testing.T) {
 	var mu sync.Mutex
 	var messages, inside int
 	job := startJob(t, 3, func(c *wire.Config) {
-		c.Fault = func(int, wire.Method) error {
+		c.Fault = func(int, wire.ID) error {
 			mu.Lock()
 			defer mu.Unlock()
 			if messages++; messages%23 == 0 {

@@ -11,7 +11,7 @@ import (
 // A Call is one request.
 type Call struct {
 	To      int
-	Method  Method
+	Method  ID
 	Head    []byte
 	Payload [][]byte // not copied, and not used after the call returns
 	Into    [][]byte // the reply's payload is scattered here
@@ -113,7 +113,7 @@ func (l *link) call(c Call) ([]byte, int, error) {
 	}
 }
 
-func (l *link) faulty(m Method) bool {
+func (l *link) faulty(m ID) bool {
 	fault := l.peer.e.cfg.Fault
 	return fault != nil && fault(l.peer.node, m) != nil
 }

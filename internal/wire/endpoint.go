@@ -27,11 +27,11 @@ import (
 	"google.golang.org/grpc"
 )
 
-// Method names a handler: 0-15 are wire's, 16-31 mountctl's, 32-47 checkpoint's, 48-63 locks', the rest shuffle's.
-type Method uint8
+// ID is the number of a method on the wire.
+type ID uint8
 
 const (
-	methodPing Method = iota
+	methodPing ID = iota
 	methodDeath
 )
 
@@ -70,7 +70,7 @@ type Config struct {
 	Receive int64
 	Log     zerolog.Logger
 	// Fault, for tests, is asked before and after each send. An error drops the connection.
-	Fault func(to int, m Method) error
+	Fault func(to int, m ID) error
 }
 
 // Stats counts what has crossed the network, heartbeats included.
@@ -176,7 +176,7 @@ func (e *Endpoint) SetPeer(node int, addr string) {
 }
 
 // Handle registers the handler of a method. Callers too must register it, to know its lane.
-func (e *Endpoint) Handle(m Method, lane Lane, h Handler) {
+func (e *Endpoint) Handle(m ID, lane Lane, h Handler) {
 	e.routes[m].Store(&route{lane, h})
 }
 

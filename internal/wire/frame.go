@@ -33,7 +33,7 @@ var errMalformed = errors.New("malformed message")
 
 type header struct {
 	kind          kind
-	method        Method
+	method        ID
 	errno         uint16
 	slot          uint32
 	seq           uint64
@@ -112,7 +112,7 @@ func (m *message) readHeader() (header, error) {
 	var b [headerSize]byte
 	m.read(b[:])
 	le := binary.LittleEndian
-	h := header{kind(b[0]), Method(b[1]), le.Uint16(b[2:]), le.Uint32(b[4:]), le.Uint64(b[8:]),
+	h := header{kind(b[0]), ID(b[1]), le.Uint16(b[2:]), le.Uint32(b[4:]), le.Uint64(b[8:]),
 		int(le.Uint32(b[16:])), int(le.Uint32(b[20:]))}
 	rest := h.body()
 	if h.split() {

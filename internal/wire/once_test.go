@@ -61,7 +61,7 @@ func writeInOrder(t *testing.T, j job) {
 func TestCallsRunOnceDespiteFaults(t *testing.T) {
 	var asked atomic.Int64
 	writeInOrder(t, startJob(t, 2, func(c *Config) {
-		c.Fault = func(int, Method) error {
+		c.Fault = func(int, ID) error {
 			if asked.Add(1)%37 == 0 {
 				return errors.New("dropped")
 			}

@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	methodEcho Method = 64 + iota
+	methodEcho ID = 64 + iota
 	methodTest
 	methodOther
 	methodThird
@@ -66,7 +66,7 @@ func startJob(t testing.TB, nodes int, change func(*Config)) job {
 	return j
 }
 
-func (j job) handle(m Method, lane Lane, h Handler) {
+func (j job) handle(m ID, lane Lane, h Handler) {
 	for _, e := range j {
 		e.Handle(m, lane, h)
 	}

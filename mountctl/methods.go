@@ -1,0 +1,23 @@
+package mountctl
+
+import (
+	"github.com/lexfs/lexfs/internal/report"
+	"github.com/lexfs/lexfs/internal/state"
+	"github.com/lexfs/lexfs/internal/wire"
+)
+
+type none = wire.None
+
+var (
+	methodHello    = wire.NewMethod[none, state.Damage]("job.hello")
+	methodJoin     = wire.NewMethod[string, []string]("job.join")
+	methodArrive   = wire.NewMethod[arrival, passage]("job.arrive")
+	methodStatus   = wire.NewMethod[none, report.Node]("job.status")
+	methodFailures = wire.NewMethod[none, verdict]("job.failures")
+	methodReady    = wire.NewMethod[none, string]("job.ready")
+	methodSync     = wire.NewMethod[none, verdict]("job.sync")
+	methodSignal   = wire.NewMethod[none, none]("job.signal")
+	methodEnded    = wire.NewMethod[none, bool]("job.ended")
+	methodForgive  = wire.NewMethod[none, none]("job.forgive")
+	methodLeave    = wire.NewMethod[none, farewell]("job.leave")
+)
