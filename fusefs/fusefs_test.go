@@ -49,7 +49,7 @@ func unmounted(t testing.TB, fault backing.Fault) *filesystem {
 	node, err := shuffle.New(shuffle.Config{Nodes: 1, Wire: e, Backing: dir, Memory: 64 << 20, Extent: 4 << 20, Log: zerolog.Nop()})
 	must(t, err)
 	fs, err := newFilesystem(Config{Mountpoint: t.TempDir(), Node: node, Locks: locks.New(e), Backing: dir, Log: zerolog.Nop(),
-		Blocks: checkpoint.NewMount(checkpoint.MountConfig{Node: node, Wire: e, Backing: dir, Job: "job", Nodes: 1, Log: zerolog.Nop()})})
+		Blocks: checkpoint.NewMount(checkpoint.MountConfig{Node: node, Wire: e, Backing: dir, Job: "job", Log: zerolog.Nop()})})
 	must(t, err)
 	t.Cleanup(func() {
 		fs.OnUnmount()

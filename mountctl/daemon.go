@@ -178,7 +178,7 @@ func (d *Daemon) assemble() (err error) {
 	}
 	d.locks = locks.New(d.wire)
 	d.blocks = checkpoint.NewMount(checkpoint.MountConfig{
-		Rules: c.Rules, Node: d.node, Wire: d.wire, Backing: d.files, Job: c.Job, Index: c.Node, Nodes: c.Nodes,
+		Rules: c.Rules, Node: d.node, Wire: d.wire, Backing: d.files, Job: c.Job,
 		RowsPlacement: c.Placement == "rows", Background: background, Log: c.Log,
 	})
 	d.chair = newChair(d.wire, c.Nodes, c.PeerTimeout, d.conclude)

@@ -111,7 +111,7 @@ func (b *Block) resize(r resizeRequest) error {
 	if p := b.parts[b.target.Rank]; p != nil {
 		r.Writer.Ticket = p.ticket
 	}
-	reply, err := askHome[resizeReply](b.mount, methodResize, r)
+	reply, err := askHome(b.mount, methodResize, r)
 	switch {
 	case err != nil:
 		return b.lose(err)
@@ -178,12 +178,12 @@ func (b *Block) Sync() error {
 
 // syncOthers is for a handle that was opened only to sync what an earlier one wrote.
 func (b *Block) syncOthers() error {
-	now, err := askHome[lookReply](b.mount, methodLook, lookRequest{target: b.target})
+	now, err := askHome(b.mount, methodLook, lookRequest{target: b.target})
 	if err != nil || now.Hidden == "" {
 		return err
 	}
 	if err = b.mount.config.Node.SyncPath(now.Hidden); errors.Is(err, unix.ENOENT) {
-		_, err = askHome[nothing](b.mount, methodSettle, b.target) // it is being published
+		_, err = askHome(b.mount, methodSettle, b.target) // it is being published
 	}
 	return err
 }

@@ -8,12 +8,12 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/internal/backing"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
+	"github.com/lexfs/lexfs/internal/coalesce"
 	"github.com/lexfs/lexfs/internal/wire"
 )
 
@@ -23,6 +23,7 @@ type home struct {
 	arrays     []*rules.Array
 	tickets    atomic.Uint64
 	finished   atomic.Bool
+	stats      coalesce.Group[string, unix.Stat_t]
 	agreements []agreement // the latest for each rule
 
 	mu          sync.Mutex
@@ -39,8 +40,7 @@ type checkpoint struct {
 	users int // guarded by home.mu
 
 	mu          sync.Mutex
-	asked       time.Time // when the holder of mu began to wait for it
-	seen        sighting
+	changes     int           // how often the final name has changed hands
 	generations []*generation // unpublished, oldest first
 	// unlinked hides names from the published file. The value is whether that file's block was the one
 	// meant, as opposed to a newer one.
@@ -66,14 +66,14 @@ func newHome(c *MountConfig, arrays []*rules.Array) *home {
 		c.forget()
 		return nothing{}, nil
 	})
-	wire.Serve(c.Wire, methodSettleTree, h.settleTree)
+	methodSettleTree.Serve(c.Wire, h.settleTree)
 	c.Wire.OnDead(h.bury)
 	return h
 }
 
 // serve registers a handler that runs with its checkpoint locked.
-func serve[Request interface{ about() target }, Reply any](h *home, m wire.ID, handle func(*checkpoint, int, Request) (Reply, error)) {
-	wire.Serve(h.Wire, m, func(from int, r Request) (reply Reply, err error) {
+func serve[Request interface{ about() target }, Reply any](h *home, m wire.Method[Request, Reply], handle func(*checkpoint, int, Request) (Reply, error)) {
+	m.Serve(h.Wire, func(from int, r Request) (reply Reply, err error) {
 		t := r.about()
 		if t.Key.Array < 0 || t.Key.Array >= len(h.arrays) || !backing.Confined(t.Key.File) ||
 			t.Rank < allRanks || t.Rank >= h.arrays[t.Key.Array].Ranks() {
@@ -94,9 +94,7 @@ func (h *home) lock(k key) *checkpoint {
 	}
 	c.users++
 	h.mu.Unlock()
-	asked := time.Now()
 	c.mu.Lock()
-	c.asked = asked
 	return c
 }
 

@@ -6,7 +6,6 @@ import (
 	"maps"
 	"slices"
 	"sync"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -15,22 +14,19 @@ import (
 
 // This file is what the home says a block's name stands for, and what deleting it means.
 
-// A sighting is one look at the final name. It serves every request that was waiting when it began, so that
-// a job's ranks do not queue for a stat each.
-type sighting struct {
-	began  time.Time
-	st     unix.Stat_t
-	err    error
-	prefix func(rank int64) []byte // once the file is known to agree with the rule
-}
-
 // published returns the file that has the final name. A header with no payload after it is not yet one.
 func (c *checkpoint) published() (unix.Stat_t, bool, error) {
-	if !c.seen.began.After(c.asked) {
-		c.seen = sighting{began: time.Now()}
-		c.seen.st, c.seen.err = c.Node.Stat(c.key.File)
-	}
-	st, err := c.seen.st, c.seen.err
+	return c.classify(c.Node.Stat(c.key.File))
+}
+
+// sharedStat is published with the checkpoint unlocked, so that a job's ranks do not queue for a stat each.
+func (c *checkpoint) sharedStat() (unix.Stat_t, bool, error) {
+	c.mu.Unlock()
+	defer c.mu.Lock()
+	return c.classify(c.stats.Do(c.key.File, func() (unix.Stat_t, error) { return c.Node.Stat(c.key.File) }))
+}
+
+func (c *checkpoint) classify(st unix.Stat_t, err error) (unix.Stat_t, bool, error) {
 	header := c.array.Offset > 0 && st.Size <= c.array.Offset
 	return st, err == nil && st.Mode&unix.S_IFMT != unix.S_IFDIR && !header, ifPresent(err)
 }
@@ -43,7 +39,9 @@ func (c *checkpoint) nameOf(rank int64) int64 {
 	return rank
 }
 
-func (c *checkpoint) look(_ int, r lookRequest) (reply lookReply, err error) {
+func (c *checkpoint) look(_ int, r lookRequest) (lookReply, error) { return c.find(r, true) }
+
+func (c *checkpoint) find(r lookRequest, shareable bool) (reply lookReply, err error) {
 	shared := c.array.Shared()
 	if r.Rank == allRanks && (r.Read || !shared) {
 		return reply, unix.EINVAL
@@ -70,7 +68,14 @@ func (c *checkpoint) look(_ int, r lookRequest) (reply lookReply, err error) {
 	if _, gone := c.unlinked[c.nameOf(r.Rank)]; gone || reply.Exists && !r.Read {
 		return reply, nil
 	}
-	st, exists, err := c.published()
+	stat, changes := c.published, c.changes
+	if len(c.generations) == 0 && !r.Writers && shareable {
+		stat = c.sharedStat
+	}
+	st, exists, err := stat()
+	if _, b := c.newest(r.Rank); b != nil || c.changes != changes {
+		return c.find(r, false)
+	}
 	if !exists {
 		return reply, err
 	}
@@ -79,12 +84,11 @@ func (c *checkpoint) look(_ int, r lookRequest) (reply lookReply, err error) {
 	}
 	reply.Published, reply.Ino = true, st.Ino
 	if r.Read {
-		if c.seen.prefix == nil {
-			if c.seen.prefix, err = c.agreements[c.key.Array].check(c, st); err != nil {
-				return reply, fmt.Errorf("cannot read blocks from %s: %w: %w", c.key.File, err, unix.EINVAL)
-			}
+		prefix, err := c.agreements[c.key.Array].check(c, st)
+		if err != nil {
+			return reply, fmt.Errorf("cannot read blocks from %s: %w: %w", c.key.File, err, unix.EINVAL)
 		}
-		reply.Prefix = c.seen.prefix(r.Rank)
+		reply.Prefix = prefix(r.Rank)
 		if !r.Probe {
 			c.noteRead(r.Rank)
 		}
@@ -167,7 +171,7 @@ func (a *agreement) check(c *checkpoint, st unix.Stat_t) (func(int64) []byte, er
 
 // replaced drops what was seen of a published file.
 func (c *checkpoint) replaced() {
-	c.seen = sighting{}
+	c.changes++
 	a := &c.agreements[c.key.Array]
 	a.mu.Lock()
 	defer a.mu.Unlock()

@@ -5,19 +5,19 @@ import (
 	"github.com/lexfs/lexfs/internal/wire"
 )
 
-const (
+var (
 	// To a checkpoint's home.
-	methodJoin wire.ID = 32 + iota
-	methodHandIn
-	methodResize
-	methodLook
-	methodUnlink
-	methodList
-	methodSettle
-	methodForget
+	methodJoin   = wire.NewMethod[joinRequest, joinReply]("checkpoint.join")
+	methodHandIn = wire.NewMethod[handInRequest, nothing]("checkpoint.handIn")
+	methodResize = wire.NewMethod[resizeRequest, resizeReply]("checkpoint.resize")
+	methodLook   = wire.NewMethod[lookRequest, lookReply]("checkpoint.look")
+	methodUnlink = wire.NewMethod[target, nothing]("checkpoint.unlink")
+	methodList   = wire.NewMethod[target, listReply]("checkpoint.list")
+	methodSettle = wire.NewMethod[target, nothing]("checkpoint.settle")
+	methodForget = wire.NewMethod[target, nothing]("checkpoint.forget")
 	// To any node.
-	methodCollect
-	methodSettleTree
+	methodCollect    = wire.NewMethod[collectRequest, int64]("checkpoint.collect")
+	methodSettleTree = wire.NewMethod[string, nothing]("checkpoint.settleTree")
 )
 
 // maxSpans keeps a message, with its prefix, within wire.MaxHead.

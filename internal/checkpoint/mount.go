@@ -40,7 +40,6 @@ type MountConfig struct {
 	Wire          *wire.Endpoint
 	Backing       *backing.Dir
 	Job           string
-	Index, Nodes  int
 	RowsPlacement bool
 	Background    bool // the close that completes a checkpoint does not wait for it to be published
 	Log           zerolog.Logger
@@ -64,7 +63,7 @@ func NewMount(c MountConfig) *Mount {
 		m.arrays = c.Rules.Arrays
 	}
 	m.home = newHome(m.config, m.arrays)
-	wire.Serve(c.Wire, methodCollect, m.serveCollect)
+	methodCollect.Serve(c.Wire, m.serveCollect)
 	return m
 }
 
@@ -91,8 +90,8 @@ func (m *Mount) settleTree(dir string) error {
 	if len(m.arrays) == 0 {
 		return nil
 	}
-	return inParallel(m.config.Nodes, func(node int) error {
-		_, err := wire.Ask[string, nothing](m.config.Wire, node, methodSettleTree, dir)
+	return inParallel(m.config.Wire.Nodes(), func(node int) error {
+		_, err := methodSettleTree.Call(m.config.Wire, node, dir)
 		return err
 	})
 }
@@ -122,15 +121,14 @@ func hash(name string) uint64 {
 }
 
 // askHome sends a request to the home of the checkpoint that it is about.
-func askHome[Reply any, Request interface{ about() target }](m *Mount, method wire.ID, r Request) (Reply, error) {
-	node := int(hash(r.about().Key.File) % uint64(m.config.Nodes))
-	return wire.Ask[Request, Reply](m.config.Wire, node, method, r)
+func askHome[Reply any, Request interface{ about() target }](m *Mount, method wire.Method[Request, Reply], r Request) (Reply, error) {
+	return method.Call(m.config.Wire, m.config.Wire.Home(r.about().Key.File, 0), r)
 }
 
 // look asks the home about a block, and adds what handles on any node have written and not yet told it.
 // With handIn, those writes are then with their owners too.
 func (m *Mount) look(r lookRequest, handIn bool) (lookReply, error) {
-	reply, err := askHome[lookReply](m, methodLook, r)
+	reply, err := askHome(m, methodLook, r)
 	if err != nil || len(reply.Writers) == 0 {
 		return reply, err
 	}
@@ -139,7 +137,7 @@ func (m *Mount) look(r lookRequest, handIn bool) (lookReply, error) {
 		return reply, err
 	}
 	// Asking again also catches a writer that handed in between the first two calls.
-	reply, err = askHome[lookReply](m, methodLook, r)
+	reply, err = askHome(m, methodLook, r)
 	reply.Size = max(reply.Size, end)
 	return reply, err
 }
@@ -148,7 +146,7 @@ func (m *Mount) collect(nodes []int, r collectRequest) (end int64, err error) {
 	nodes = slices.Compact(slices.Sorted(slices.Values(nodes)))
 	ends := make([]int64, len(nodes))
 	err = inParallel(len(nodes), func(i int) (err error) {
-		ends[i], err = wire.Ask[collectRequest, int64](m.config.Wire, nodes[i], methodCollect, r)
+		ends[i], err = methodCollect.Call(m.config.Wire, nodes[i], r)
 		return err
 	})
 	return slices.Max(ends), err

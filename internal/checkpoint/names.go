@@ -80,7 +80,7 @@ func (m *Mount) unlink(path string) error {
 	case !found.Exists:
 		return unix.ENOENT
 	}
-	_, err = askHome[nothing](m, methodUnlink, m.target(name))
+	_, err = askHome(m, methodUnlink, m.target(name))
 	return err
 }
 
@@ -102,7 +102,7 @@ func (m *Mount) List(dir string) ([]string, error) {
 	}
 	lists := make([][]string, len(finals))
 	err = inParallel(len(finals), func(i int) error {
-		reply, err := askHome[listReply](m, methodList, m.target(finals[i]))
+		reply, err := askHome(m, methodList, m.target(finals[i]))
 		for _, ranks := range reply.Ranks {
 			for rank := ranks[0]; rank < ranks[1]; rank++ {
 				if name := finals[i].Block(rank, reply.Digits); path.Dir(name) == dir && m.IsBlock(name) {
@@ -161,12 +161,12 @@ func (m *Mount) Settle(path string) error {
 }
 
 // tell sends a bare request to the home of a final name. Any other name has no home.
-func (m *Mount) tell(method wire.ID, file string) error {
+func (m *Mount) tell(method wire.Method[target, nothing], file string) error {
 	name, ok := m.config.Rules.MatchFile(file)
 	if !ok {
 		return nil
 	}
-	_, err := askHome[nothing](m, method, m.target(name))
+	_, err := askHome(m, method, m.target(name))
 	return err
 }
 

@@ -172,7 +172,7 @@ func (m *Mount) copyToBlock(in io.ReaderAt, to string, name rules.Name, source l
 	}
 	if err == nil && m.config.Background {
 		// The source may be the last name of a published file, which must outlive its successor's publishing.
-		_, err = askHome[nothing](m, methodSettle, b.target)
+		_, err = askHome(m, methodSettle, b.target)
 	}
 	return err
 }

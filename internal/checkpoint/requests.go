@@ -96,7 +96,7 @@ func (c *checkpoint) resize(from int, r resizeRequest) (reply resizeReply, err e
 		return reply, unix.EINVAL
 	}
 	if !r.Truncate {
-		if now, err := c.look(from, lookRequest{target: r.target}); err != nil || now.Exists {
+		if now, err := c.find(lookRequest{target: r.target}, false); err != nil || now.Exists {
 			return resizeReply{Exists: r.Exclusive}, err
 		}
 	}

@@ -200,7 +200,7 @@ func (b *Block) writerOf(p *part) writer {
 }
 
 func (b *Block) join(p *part) error {
-	reply, err := askHome[joinReply](b.mount, methodJoin, joinRequest{target{b.target.Key, p.rank}, b.writerOf(p)})
+	reply, err := askHome(b.mount, methodJoin, joinRequest{target{b.target.Key, p.rank}, b.writerOf(p)})
 	if err != nil {
 		return err
 	}
@@ -236,7 +236,7 @@ func (b *Block) handIn(rank int64, e ending) error {
 		if b.err != nil {
 			r.Failure = b.err.Error()
 		}
-		_, err := askHome[nothing](b.mount, methodHandIn, r)
+		_, err := askHome(b.mount, methodHandIn, r)
 		*p = part{rank: p.rank, start: p.start, shape: p.shape, ticket: p.ticket, open: e == paused}
 		// Wrong markers, the one complaint that a later write can mend, do not stick.
 		if first = cmp.Or(first, err); err != nil && b.err == nil && !errors.Is(err, unix.EINVAL) {
