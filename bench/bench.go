@@ -1,6 +1,5 @@
-// Package bench writes and reads a lattice in each way, directly and through lexfs, and verifies every
-// byte. A round takes one sample of every way, and every other round runs backwards, so that a machine
-// whose speed drifts favours none.
+// Package bench measures whether lexfs helps: with a built-in workload in [Run], and with the user's own
+// job in [AB]. Both take internal types, so other programs run `lexfs bench --json` and `lexfs ab --json`.
 package bench
 
 import (
@@ -10,51 +9,47 @@ import (
 	"os"
 	"slices"
 
+	"github.com/lexfs/lexfs/bench/internal/ab"
+	"github.com/lexfs/lexfs/internal/benchmark"
+	"github.com/lexfs/lexfs/internal/benchmark/cluster"
+	"github.com/lexfs/lexfs/internal/benchmark/page"
+	"github.com/lexfs/lexfs/internal/benchmark/ranks"
 	"github.com/lexfs/lexfs/internal/exit"
-	"github.com/lexfs/lexfs/internal/trial/crew"
-	"github.com/lexfs/lexfs/internal/trial/lattice"
-	"github.com/lexfs/lexfs/internal/trial/page"
-	"github.com/lexfs/lexfs/internal/trial/stage"
 )
 
-// Config is what to measure.
-type Config struct {
-	stage.Config
-	Shape        lattice.Shape // what Global and Grid leave out is chosen
-	RanksPerNode int           // used only to choose the grid; 0 for the default
-	Ways         []string      // none for all that this machine can run
-	Passes       []string      // none for all
-	Repeat       int
-	Scan         bool   // also run the same block per rank on fewer nodes
-	MPIExec      string // starts MPI ranks, if the usual command will not do
-}
-
 type bench struct {
-	Config
-	stage  *stage.Stage
-	mpi    *toolchain
-	result *Result
+	benchmark.Config
+	cluster *cluster.Cluster
+	mpi     *toolchain
+	result  *results
 }
 
-// Run takes all the samples. A way that fails is recorded in the result and does not stop the others.
-func Run(ctx context.Context, cfg Config) (*Result, error) {
-	st, err := stage.New(ctx, cfg.Config, defaultNodes(cfg))
+// AB runs a job directly and through lexfs, and compares the bytes and the time.
+func AB(ctx context.Context, cfg benchmark.ABConfig) (benchmark.Result, error) {
+	return ab.Run(ctx, cfg)
+}
+
+// Run writes and reads a lattice in each way, and verifies every byte. A round takes one sample of every
+// way, and every other round runs backwards, so that a machine whose speed drifts favours none.
+// A way that fails is recorded in the result and does not stop the others.
+func Run(ctx context.Context, cfg benchmark.Config) (benchmark.Result, error) {
+	cl, err := cluster.New(ctx, cfg.Config, defaultNodes(cfg))
 	if err != nil {
 		return nil, err
 	}
-	scales, err := cfg.scales(st.Nodes, st.Launcher != nil)
+	scales, err := planScales(cfg, cl.Nodes, cl.Launcher != nil)
 	if err != nil {
 		return nil, exit.Errorf(exit.Usage, "%w", err)
 	}
-	if err := st.Open("lexfs-bench-"); err != nil {
+	if err := cl.Open("lexfs-bench-"); err != nil {
 		return nil, err
 	}
-	defer st.Close()
-	if err := fits(st, scales[len(scales)-1]); err != nil {
+	defer cl.Close()
+	if err := fits(cl, scales[len(scales)-1]); err != nil {
 		return nil, err
 	}
-	b := &bench{Config: cfg, stage: st, result: &Result{Setting: st.Setting(), Repeat: cfg.Repeat, Scales: scales, Notes: []string{}}}
-	b.mpi = newToolchain(ctx, st, cfg.MPIExec)
+	b := &bench{Config: cfg, cluster: cl, result: &results{Setting: cl.Setting(), Repeat: cfg.Repeat, Scales: scales, Notes: []string{}}}
+	b.mpi = newToolchain(ctx, cl, cfg.MPIExec)
 	for _, scale := range scales {
 		if err := b.measure(ctx, scale); err != nil {
 			return nil, err
@@ -63,23 +58,23 @@ func Run(ctx context.Context, cfg Config) (*Result, error) {
 	return b.result, nil
 }
 
-func (b *bench) measure(ctx context.Context, scale *Scale) error {
-	st, err := b.stage.Narrow(scale.Nodes)
+func (b *bench) measure(ctx context.Context, scale *scaleResult) error {
+	cl, err := b.cluster.Narrow(scale.Nodes)
 	if err != nil {
 		return err
 	}
-	if err := os.WriteFile(st.Path(0, rulesName), []byte(scale.Rules()), 0o644); err != nil {
+	if err := os.WriteFile(cl.Path(0, rulesName), []byte(scale.Rules()), 0o644); err != nil {
 		return exit.Errorf(exit.Unable, "%w", err)
 	}
-	ranks, err := crew.Start(ctx, st.Crew(scale.Shape))
+	group, err := ranks.Start(ctx, cl.Ranks(scale.Shape))
 	if err != nil {
 		return err
 	}
-	defer ranks.Close()
+	defer group.Close()
 
-	for _, w := range ways {
-		if len(b.Ways) == 0 || slices.Contains(b.Ways, w.name) {
-			scale.Ways = append(scale.Ways, &Outcome{Name: w.name})
+	for _, w := range benchmark.Ways {
+		if len(b.Ways) == 0 || slices.Contains(b.Ways, w.Name) {
+			scale.Ways = append(scale.Ways, &wayResult{Name: w.Name})
 		}
 	}
 	order := slices.Clone(scale.Ways)
@@ -89,7 +84,7 @@ func (b *bench) measure(ctx context.Context, scale *Scale) error {
 				continue
 			}
 			b.Plan.Log.Info().Msgf("%s, round %d of %d, way %d of %d: %s", page.Count(scale.Nodes, "node"), round, b.Repeat, i+1, len(order), outcome.Name)
-			s := sample{bench: b, stage: st, scale: scale, way: wayNamed(outcome.Name), outcome: outcome, plain: ranks}
+			s := sample{bench: b, cluster: cl, scale: scale, way: benchmark.WayNamed(outcome.Name), outcome: outcome, plain: group}
 			if err := b.record(ctx, &s, s.take(ctx)); err != nil {
 				return err
 			}
@@ -101,7 +96,7 @@ func (b *bench) measure(ctx context.Context, scale *Scale) error {
 
 // record files how a sample ended, and returns the errors that end the whole benchmark.
 func (b *bench) record(ctx context.Context, s *sample, err error) error {
-	name := s.way.name
+	name := s.way.Name
 	unable, _ := errors.AsType[*unavailable](err)
 	switch {
 	case ctx.Err() != nil:
@@ -110,12 +105,12 @@ func (b *bench) record(ctx context.Context, s *sample, err error) error {
 		s.outcome.Verified = true
 		s.scale.Order = append(s.scale.Order, name)
 	case unable != nil && b.maySkip(unable):
-		*s.outcome = Outcome{Name: name, Skipped: err.Error()}
+		*s.outcome = wayResult{Name: name, Skipped: err.Error()}
 		b.Plan.Log.Warn().Msgf("skipping %s: %v", name, err)
-	case unable != nil, s.way.library == noMPI && errors.Is(err, crew.ErrBroken):
+	case unable != nil, s.way.Library == benchmark.NoMPI && errors.Is(err, ranks.ErrBroken):
 		return fmt.Errorf("%s: %w", name, err)
 	default:
-		*s.outcome = Outcome{Name: name, Error: err.Error()}
+		*s.outcome = wayResult{Name: name, Error: err.Error()}
 		b.Plan.Log.Error().Msgf("%s failed: %v", name, err)
 	}
 	return nil

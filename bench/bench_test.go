@@ -1,4 +1,4 @@
-package bench_test
+package bench
 
 import (
 	"encoding/json"
@@ -10,14 +10,13 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/lexfs/lexfs/bench"
 	"github.com/lexfs/lexfs/internal/jobtest"
 )
 
 var tiny = []string{"--global", "7x6x4x4", "--grid", "2.2.1.1", "--element", "44", "--memory", "64MiB"}
 
 // measure runs a benchmark that must succeed and leave nothing in seenAs.
-func measure(t *testing.T, dir, seenAs string, flags ...string) (r bench.Result) {
+func measure(t *testing.T, dir, seenAs string, flags ...string) (r results) {
 	t.Helper()
 	jobtest.NeedFUSE(t)
 	got := jobtest.Lexfs(t, slices.Concat([]string{"bench", dir, "--json"}, tiny, flags)...)
@@ -49,7 +48,7 @@ func TestWaysAlternateAndAllAreMeasured(t *testing.T) {
 		t.Errorf("%d bytes in the order %v, want %v", s.Bytes, s.Order, want)
 	}
 	for _, o := range s.Ways {
-		for _, m := range []bench.Measure{o.Write, o.Held, o.ColdRead, o.WarmRead} {
+		for _, m := range []samples{o.Write, o.Held, o.ColdRead, o.WarmRead} {
 			if !o.Verified || len(m.Seconds.Samples) != 2 || m.Rate.Min <= 0 || m.CPU.Min <= 0 {
 				t.Errorf("%s: %+v", o.Name, m)
 			}

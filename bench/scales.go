@@ -6,11 +6,12 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/lexfs/lexfs/internal/benchmark"
+	"github.com/lexfs/lexfs/internal/benchmark/cluster"
+	"github.com/lexfs/lexfs/internal/benchmark/lattice"
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/site"
 	"github.com/lexfs/lexfs/internal/size"
-	"github.com/lexfs/lexfs/internal/trial/lattice"
-	"github.com/lexfs/lexfs/internal/trial/stage"
 )
 
 // Each rank is a process with a connection to this one.
@@ -22,7 +23,7 @@ const (
 var standardBlock = []int64{8, 8, 16, 64}
 
 // defaultNodes is how many to simulate: four, unless the grid has fewer ranks.
-func defaultNodes(c Config) int {
+func defaultNodes(c benchmark.Config) int {
 	nodes := int64(4)
 	if c.Shape.Grid != nil {
 		nodes = min(nodes, ranksIn(c.Shape.Grid))
@@ -39,8 +40,8 @@ func ranksIn(grid []int64) int64 {
 	return ranks
 }
 
-// shape fills in what the user left out. The nodes are simulated unless spread.
-func (c Config) shape(nodes int64, spread bool) (s lattice.Shape, err error) {
+// chooseShape fills in what the user left out. The nodes are simulated unless spread.
+func chooseShape(c benchmark.Config, nodes int64, spread bool) (s lattice.Shape, err error) {
 	s = c.Shape
 	each, most := 2, int64(maxRanksPerHost)
 	if spread {
@@ -74,11 +75,11 @@ func (c Config) shape(nodes int64, spread bool) (s lattice.Shape, err error) {
 	return s, s.Check()
 }
 
-// scales lists the runs to make, smallest first. A scan divides the nodes by one prime at a time.
-func (c Config) scales(nodes int, spread bool) (scales []*Scale, err error) {
-	shape, err := c.shape(int64(nodes), spread)
+// planScales lists the runs to make, smallest first. A scan divides the nodes by one prime at a time.
+func planScales(c benchmark.Config, nodes int, spread bool) (scales []*scaleResult, err error) {
+	shape, err := chooseShape(c, int64(nodes), spread)
 	for err == nil {
-		scales = slices.Insert(scales, 0, &Scale{Nodes: nodes, Ranks: shape.Ranks(), Shape: shape, Bytes: shape.Bytes()})
+		scales = slices.Insert(scales, 0, &scaleResult{Nodes: nodes, Ranks: shape.Ranks(), Shape: shape, Bytes: shape.Bytes()})
 		if !c.Scan || nodes == 1 {
 			return scales, nil
 		}
@@ -93,17 +94,17 @@ func (c Config) scales(nodes int, spread bool) (scales []*Scale, err error) {
 }
 
 // fits refuses at once a lattice that would exhaust the memory or the disk.
-func fits(st *stage.Stage, s *Scale) error {
+func fits(cl *cluster.Cluster, s *scaleResult) error {
 	held := s.Bytes
-	if st.Launcher != nil {
+	if cl.Launcher != nil {
 		held /= int64(s.Nodes)
 	}
 	// The batch script's node may be smaller than the ranks', but is nearly always one of them.
 	if limit, _ := site.MemoryLimit(); limit > 0 && held > limit {
 		return exit.Errorf(exit.Unable, "the ranks of one machine would hold %s and it has %s of memory: choose a smaller --global", size.Format(held), size.Format(limit))
 	}
-	if free := st.Free(); free > 0 && s.Bytes > free {
-		return exit.Errorf(exit.Unable, "the file needs %s and %s has %s free: choose a smaller --global", size.Format(s.Bytes), st.Plan.Backing, size.Format(free))
+	if free := cl.Free(); free > 0 && s.Bytes > free {
+		return exit.Errorf(exit.Unable, "the file needs %s and %s has %s free: choose a smaller --global", size.Format(s.Bytes), cl.Plan.Backing, size.Format(free))
 	}
 	return nil
 }

@@ -5,19 +5,20 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/lexfs/lexfs/internal/benchmark"
+	"github.com/lexfs/lexfs/internal/benchmark/lattice"
+	"github.com/lexfs/lexfs/internal/benchmark/page"
+	"github.com/lexfs/lexfs/internal/benchmark/stats"
 	"github.com/lexfs/lexfs/internal/size"
-	"github.com/lexfs/lexfs/internal/trial/lattice"
-	"github.com/lexfs/lexfs/internal/trial/page"
-	"github.com/lexfs/lexfs/internal/trial/stats"
 )
 
 // step picks one of an outcome's measures.
-type step func(*Outcome) Measure
+type step func(*wayResult) samples
 
-func written(o *Outcome) Measure  { return o.Write }
-func held(o *Outcome) Measure     { return o.Held }
-func coldRead(o *Outcome) Measure { return o.ColdRead }
-func warmRead(o *Outcome) Measure { return o.WarmRead }
+func written(o *wayResult) samples  { return o.Write }
+func held(o *wayResult) samples     { return o.Held }
+func coldRead(o *wayResult) samples { return o.ColdRead }
+func warmRead(o *wayResult) samples { return o.WarmRead }
 
 // column is one figure of every way, in a table and as a plot.
 type column struct {
@@ -44,19 +45,19 @@ var (
 	}
 )
 
-func (c column) series(o *Outcome) stats.Series {
+func (c column) series(o *wayResult) stats.Series {
 	m := c.step(o)
 	return map[string]stats.Series{rate: m.Rate, seconds: m.Seconds, cpu: m.CPU}[c.unit]
 }
 
 // chart is a plot of the column on one scale, or across several.
-func (c column) chart(scales ...*Scale) page.Chart {
+func (c column) chart(scales ...*scaleResult) page.Chart {
 	chart := page.Chart{Title: c.title, Unit: c.unit, Better: "lower"}
 	if c.unit == rate {
 		chart.Better = "higher"
 	}
 	for i, o := range scales[0].Ways {
-		entry, measured := page.Entry{Name: o.Name, Kind: wayNamed(o.Name).kind}, false
+		entry, measured := page.Entry{Name: o.Name, Kind: benchmark.WayNamed(o.Name).Kind}, false
 		for _, s := range scales {
 			entry.Series = append(entry.Series, c.series(s.Ways[i]))
 			measured = measured || c.step(s.Ways[i]).taken()
@@ -74,7 +75,7 @@ func (c column) chart(scales ...*Scale) page.Chart {
 }
 
 // Page presents the result.
-func (r *Result) Page() page.Page {
+func (r *results) Page() page.Page {
 	last := r.Scales[len(r.Scales)-1]
 	run := int64(0)
 	for _, run = range last.Runs(0) {
@@ -109,21 +110,21 @@ func (r *Result) Page() page.Page {
 		}
 	}
 	for _, o := range last.Ways {
-		if w := wayNamed(o.Name); o.Skipped == "" {
-			p.Terms = append(p.Terms, page.Fact{Name: w.name, Value: w.about})
+		if w := benchmark.WayNamed(o.Name); o.Skipped == "" {
+			p.Terms = append(p.Terms, page.Fact{Name: w.Name, Value: w.About})
 		}
 	}
 	return p
 }
 
-func (s *Scale) section(title string, columns []column) page.Section {
+func (s *scaleResult) section(title string, columns []column) page.Section {
 	section := page.Section{Title: title, Table: [][]string{{"way"}}}
 	first := columns[0]
 	columns = slices.DeleteFunc(slices.Clone(columns), func(c column) bool { return len(c.chart(s).Entries) == 0 })
 	for _, c := range columns {
 		section.Charts, section.Table[0] = append(section.Charts, c.chart(s)), append(section.Table[0], c.head)
 	}
-	raw := s.best(first.step, func(w way) bool { return w.kind == page.Control })
+	raw := s.best(first.step, func(w benchmark.Way) bool { return w.Kind == page.Control })
 	if raw != nil {
 		section.Table[0] = slices.Insert(section.Table[0], 2, "of raw")
 	}
@@ -144,16 +145,16 @@ func (s *Scale) section(title string, columns []column) page.Section {
 }
 
 // best is the fastest of the ways that match, or nil.
-func (s *Scale) best(at step, match func(way) bool) (best *Outcome) {
+func (s *scaleResult) best(at step, match func(benchmark.Way) bool) (best *wayResult) {
 	for _, o := range s.Ways {
-		if match(wayNamed(o.Name)) && at(o).taken() && (best == nil || at(o).Seconds.Median < at(best).Seconds.Median) {
+		if match(benchmark.WayNamed(o.Name)) && at(o).taken() && (best == nil || at(o).Seconds.Median < at(best).Seconds.Median) {
 			best = o
 		}
 	}
 	return best
 }
 
-func (r *Result) verdict() string {
+func (r *results) verdict() string {
 	if r.Failed() {
 		return strings.Join(r.failures(), "\n")
 	}
@@ -162,8 +163,8 @@ func (r *Result) verdict() string {
 		title string
 		step  step
 	}{{"Durable write", written}, {"Write without fsync", held}, {"Cold read", coldRead}} {
-		ours := s.best(c.step, func(w way) bool { return w.kind == page.Lexfs })
-		theirs := s.best(c.step, func(w way) bool { return w.kind == page.Direct })
+		ours := s.best(c.step, func(w benchmark.Way) bool { return w.Kind == page.Lexfs })
+		theirs := s.best(c.step, func(w benchmark.Way) bool { return w.Kind == page.Direct })
 		if ours == nil || theirs == nil {
 			continue
 		}
@@ -174,7 +175,7 @@ func (r *Result) verdict() string {
 	return strings.Join(lines, "\n")
 }
 
-func (r *Result) failures() (lines []string) {
+func (r *results) failures() (lines []string) {
 	for _, s := range r.Scales {
 		for _, o := range s.Ways {
 			if o.Error != "" {
@@ -186,7 +187,7 @@ func (r *Result) failures() (lines []string) {
 }
 
 // skips has a line for each reason.
-func (r *Result) skips() (lines []string) {
+func (r *results) skips() (lines []string) {
 	var reasons []string
 	names := map[string][]string{}
 	for _, o := range r.Scales[len(r.Scales)-1].Ways {

@@ -7,31 +7,32 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/lexfs/lexfs/internal/benchmark"
+	"github.com/lexfs/lexfs/internal/benchmark/cluster"
+	"github.com/lexfs/lexfs/internal/benchmark/ranks"
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/preload"
-	"github.com/lexfs/lexfs/internal/trial/crew"
-	"github.com/lexfs/lexfs/internal/trial/stage"
 )
 
 // toolchain builds what the ways with MPI need, once and only if one of them runs.
 type toolchain struct {
-	stage      *stage.Stage
-	mpi        func() (*crew.MPI, error)
+	cluster    *cluster.Cluster
+	mpi        func() (*ranks.MPI, error)
 	interposer func() ([]string, error)
 }
 
-func newToolchain(ctx context.Context, st *stage.Stage, mpiexec string) *toolchain {
+func newToolchain(ctx context.Context, cl *cluster.Cluster, mpiexec string) *toolchain {
 	return &toolchain{
-		stage: st,
-		mpi: sync.OnceValues(func() (*crew.MPI, error) {
-			mpicc, err := preload.Compiler(st.MPICC)
+		cluster: cl,
+		mpi: sync.OnceValues(func() (*ranks.MPI, error) {
+			mpicc, err := preload.Compiler(cl.MPICC)
 			if err != nil {
 				return nil, exit.Errorf(exit.Unable, "%w", err)
 			}
-			return crew.BuildMPI(ctx, mpicc, mpiexec, st.Path(0, ""))
+			return ranks.BuildMPI(ctx, mpicc, mpiexec, cl.Path(0, ""))
 		}),
 		interposer: sync.OnceValues(func() ([]string, error) {
-			library, err := preload.Build(ctx, st.MPICC)
+			library, err := preload.Build(ctx, cl.MPICC)
 			return []string{"LD_PRELOAD=" + strings.TrimPrefix(os.Getenv("LD_PRELOAD")+":"+library, ":")}, err
 		}),
 	}
@@ -41,25 +42,25 @@ var errNoLibrary = errors.New("this MPI does not have that MPI-IO library")
 
 const plainHints = "romio_cb_write disable\nromio_cb_read disable\nromio_ds_write disable\nromio_ds_read disable\n"
 
-func (t *toolchain) start(ctx context.Context, cfg crew.Config, l library) (*crew.Crew, error) {
+func (t *toolchain) start(ctx context.Context, cfg ranks.Config, l benchmark.Library) (*ranks.Group, error) {
 	mpi, err := t.mpi()
 	if err != nil {
 		return nil, err
 	}
 	var env []string
 	switch {
-	case l == romio && mpi.ROMIO == nil, l == ompio && mpi.OMPIO == nil:
+	case l == benchmark.ROMIO && mpi.ROMIO == nil, l == benchmark.OMPIO && mpi.OMPIO == nil:
 		err = exit.Errorf(exit.Unable, "%w", errNoLibrary)
-	case l == romio:
+	case l == benchmark.ROMIO:
 		env = mpi.ROMIO
-	case l == ompio:
+	case l == benchmark.OMPIO:
 		env = mpi.OMPIO
-	case l == interposed:
+	case l == benchmark.Interposed:
 		env, err = t.interposer()
-	case l == runByRun && mpi.ROMIO == nil:
+	case l == benchmark.RunByRun && mpi.ROMIO == nil:
 		env = []string{"OMPI_MCA_fcoll=individual", "OMPI_MCA_fbtl_posix_write_datasieving=0", "OMPI_MCA_fbtl_posix_read_datasieving=0"}
-	case l == runByRun:
-		hints := t.stage.Path(0, "plain.hints")
+	case l == benchmark.RunByRun:
+		hints := t.cluster.Path(0, "plain.hints")
 		env, err = append([]string{"ROMIO_HINTS=" + hints}, mpi.ROMIO...), os.WriteFile(hints, []byte(plainHints), 0o644)
 	}
 	if err != nil {

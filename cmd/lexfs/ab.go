@@ -6,19 +6,17 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/lexfs/lexfs/internal/exit"
-	"github.com/lexfs/lexfs/internal/trial/ab"
-	"github.com/lexfs/lexfs/internal/trial/compare"
+	"github.com/lexfs/lexfs/bench"
+	"github.com/lexfs/lexfs/internal/benchmark"
 )
 
 func init() { commands = append(commands, newAB) }
 
 func newAB() *cobra.Command {
 	var (
-		f       trialFlags
-		cfg     ab.Config
-		ignores []string
-		cache   = "cold"
+		f     benchFlags
+		cfg   benchmark.ABConfig
+		cache = "cold"
 	)
 	cmd := &cobra.Command{
 		Use:   "ab BACKING [flags] -- CMD...",
@@ -42,31 +40,24 @@ through lexfs; 2 it fails directly or writes nothing; 3 lexfs cannot run here.`,
 			return nil
 		},
 		RunE: func(cmd *cobra.Command, args []string) error {
-			for _, text := range ignores {
-				ignore, err := compare.ParseIgnore(text)
-				if err != nil {
-					return exit.Errorf(exit.Usage, "--ignore %s: %w", text, err)
-				}
-				cfg.Ignores = append(cfg.Ignores, ignore)
-			}
 			ctx, finish, err := f.begin(cmd, args[0])
 			if err != nil {
 				return err
 			}
 			defer finish()
-			cfg.Config, cfg.Rules, cfg.Repeat = f.stage, f.rules, f.repeat
+			cfg.Config, cfg.Rules, cfg.Repeat = f.cluster, f.rules, f.repeat
 			cfg.Command, cfg.Warm, cfg.Output = args[1:], cache == "warm", cmd.ErrOrStderr()
-			result, err := ab.Run(ctx, cfg)
+			result, err := bench.AB(ctx, cfg)
 			if err != nil {
 				return err
 			}
-			return f.show(cmd, result, result.Page())
+			return f.show(cmd, result)
 		},
 	}
 	f.add(cmd, "pairs of runs")
 	flags := cmd.Flags()
 	flags.StringArrayVar(&cfg.Inputs, "input", nil, "copy what matches this `GLOB` into each run's directory, untimed; may be repeated")
-	flags.StringArrayVar(&ignores, "ignore", nil, "leave `GLOB[:OFFSET+LEN]` out of the comparison; may be repeated")
+	flags.StringArrayVar(&cfg.Ignores, "ignore", nil, "leave `GLOB[:OFFSET+LEN]` out of the comparison; may be repeated")
 	flags.Var(oneOf(&cache, "cold", "warm"), "cache", "whether the inputs are in the page cache when a run starts")
 	return cmd
 }

@@ -4,15 +4,16 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/lexfs/lexfs/bench"
+	"github.com/lexfs/lexfs/internal/benchmark"
+	"github.com/lexfs/lexfs/internal/benchmark/ranks"
 	"github.com/lexfs/lexfs/internal/size"
-	"github.com/lexfs/lexfs/internal/trial/crew"
 )
 
 func init() { commands = append(commands, newBench, newBenchRank) }
 
 func newBench() *cobra.Command {
-	var f trialFlags
-	cfg := bench.Config{}
+	var f benchFlags
+	cfg := benchmark.Config{}
 	cfg.Shape.Element = 576
 	cmd := &cobra.Command{
 		Use:   "bench DIR",
@@ -23,7 +24,7 @@ In an allocation the ranks and daemons run on all its nodes. Elsewhere the nodes
 machine, four unless --local-nodes says otherwise, and {node} in DIR stands for each one's index.
 Ways that need MPI are skipped where there is none, unless --mpi or --ways asks for them.
 
-` + bench.DescribeWays(),
+` + benchmark.DescribeWays(),
 		Example: "  lexfs bench /scratch/run --scan --report bench.html\n" +
 			"  lexfs bench /scratch/run --global 32.16.16.64 --grid 4.2.1.1 --ways raw,romio,blocks --repeat 5",
 		Args: cobra.ExactArgs(1),
@@ -34,14 +35,14 @@ Ways that need MPI are skipped where there is none, unless --mpi or --ways asks 
 			}
 			defer finish()
 			if f.rules != nil {
-				f.stage.Plan.Log.Warn().Msg("--rules has no effect: bench writes the rule for its own lattice")
+				f.cluster.Plan.Log.Warn().Msg("--rules has no effect: bench writes the rule for its own lattice")
 			}
-			cfg.Config, cfg.Repeat = f.stage, f.repeat
+			cfg.Config, cfg.Repeat = f.cluster, f.repeat
 			result, err := bench.Run(ctx, cfg)
 			if err != nil {
 				return err
 			}
-			return f.show(cmd, result, result.Page())
+			return f.show(cmd, result)
 		},
 	}
 	f.add(cmd, "samples of each way")
@@ -50,8 +51,8 @@ Ways that need MPI are skipped where there is none, unless --mpi or --ways asks 
 	flags.Var((*dimensions)(&cfg.Shape.Grid), "grid", "ranks in each dimension (default: chosen for the number of ranks)")
 	flags.Var((*size.Flag)(&cfg.Shape.Element), "element", "bytes in one site")
 	flags.Var((*count)(&cfg.RanksPerNode), "ranks-per-node", "ranks on each node (default 8, or 2 on simulated nodes)")
-	flags.Var(someOf(&cfg.Ways, bench.Ways()...), "ways", "the ways to run, separated by commas (default all)")
-	flags.Var(someOf(&cfg.Passes, bench.Passes()...), "measure", "any of write (until durable), held (no fsync) and read (default all)")
+	flags.Var(someOf(&cfg.Ways, benchmark.WayNames()...), "ways", "the ways to run, separated by commas (default all)")
+	flags.Var(someOf(&cfg.Passes, benchmark.Passes()...), "measure", "any of write (until durable), held (no fsync) and read (default all)")
 	flags.BoolVar(&cfg.Scan, "scan", false, "run the same block per rank on more and more of the nodes")
 	flags.StringVar(&cfg.MPIExec, "mpiexec", "", "the `command` that starts MPI ranks; {ranks}, {nodes} and {ranks-per-node} are filled in")
 	return cmd
@@ -59,10 +60,10 @@ Ways that need MPI are skipped where there is none, unless --mpi or --ways asks 
 
 func newBenchRank() *cobra.Command {
 	return &cobra.Command{
-		Use:    crew.Subcommand + " CONTACT RANK",
+		Use:    ranks.Subcommand + " CONTACT RANK",
 		Short:  "One of the processes that bench and ab start",
 		Hidden: true,
 		Args:   cobra.ExactArgs(2),
-		RunE:   func(_ *cobra.Command, args []string) error { return crew.Serve(args[0], args[1]) },
+		RunE:   func(_ *cobra.Command, args []string) error { return ranks.Serve(args[0], args[1]) },
 	}
 }

@@ -13,11 +13,11 @@ import (
 	"golang.org/x/sys/unix"
 	"gonum.org/v1/gonum/stat"
 
+	"github.com/lexfs/lexfs/internal/benchmark/cluster"
+	"github.com/lexfs/lexfs/internal/benchmark/page"
+	"github.com/lexfs/lexfs/internal/benchmark/ranks"
+	"github.com/lexfs/lexfs/internal/benchmark/stats"
 	"github.com/lexfs/lexfs/internal/exit"
-	"github.com/lexfs/lexfs/internal/trial/crew"
-	"github.com/lexfs/lexfs/internal/trial/page"
-	"github.com/lexfs/lexfs/internal/trial/stage"
-	"github.com/lexfs/lexfs/internal/trial/stats"
 )
 
 const mebibyte = 1 << 20
@@ -34,7 +34,7 @@ func (o options) daemons(ctx context.Context) (page.Page, error) {
 			return page.Page{}, exit.Errorf(exit.Usage, "a job has at least one node")
 		}
 		log.Info().Msg(page.Count(nodes, "daemon"))
-		w, err := o.write(ctx, nodes, o.shape(nodes, 8, 8, 16, 16), crew.Blocks, func(job *stage.Job) error {
+		w, err := o.write(ctx, nodes, o.shape(nodes, 8, 8, 16, 16), ranks.Blocks, func(job *cluster.Job) error {
 			row, err := o.watch(ctx, job)
 			idle.Table = append(idle.Table, append([]string{fmt.Sprint(nodes)}, row...))
 			return err
@@ -57,7 +57,7 @@ func (o options) daemons(ctx context.Context) (page.Page, error) {
 }
 
 // watch gives the idle table's row. Processor time comes from the kernel, so that asking costs the daemons none.
-func (o options) watch(ctx context.Context, job *stage.Job) ([]string, error) {
+func (o options) watch(ctx context.Context, job *cluster.Job) ([]string, error) {
 	if err := sleep(ctx, o.settle); err != nil {
 		return nil, err
 	}

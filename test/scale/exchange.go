@@ -16,8 +16,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/internal/backing"
-	"github.com/lexfs/lexfs/internal/trial/page"
-	"github.com/lexfs/lexfs/internal/trial/stats"
+	"github.com/lexfs/lexfs/internal/benchmark/page"
+	"github.com/lexfs/lexfs/internal/benchmark/stats"
 	"github.com/lexfs/lexfs/internal/wire"
 	"github.com/lexfs/lexfs/layout"
 	"github.com/lexfs/lexfs/shuffle"

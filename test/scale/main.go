@@ -17,9 +17,9 @@ import (
 	"github.com/rs/zerolog"
 	"github.com/spf13/pflag"
 
+	"github.com/lexfs/lexfs/internal/benchmark/page"
+	"github.com/lexfs/lexfs/internal/benchmark/ranks"
 	"github.com/lexfs/lexfs/internal/exit"
-	"github.com/lexfs/lexfs/internal/trial/crew"
-	"github.com/lexfs/lexfs/internal/trial/page"
 )
 
 type options struct {
@@ -42,8 +42,8 @@ var experiments = map[string]func(options, context.Context) (page.Page, error){
 
 func main() {
 	var err error
-	if len(os.Args) == 4 && os.Args[1] == crew.Subcommand {
-		err = crew.Serve(os.Args[2], os.Args[3])
+	if len(os.Args) == 4 && os.Args[1] == ranks.Subcommand {
+		err = ranks.Serve(os.Args[2], os.Args[3])
 	} else {
 		err = run()
 	}

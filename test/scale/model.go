@@ -8,10 +8,10 @@ import (
 	"gonum.org/v1/gonum/floats"
 	"gonum.org/v1/gonum/stat"
 
-	"github.com/lexfs/lexfs/internal/trial/crew"
-	"github.com/lexfs/lexfs/internal/trial/lattice"
-	"github.com/lexfs/lexfs/internal/trial/page"
-	"github.com/lexfs/lexfs/internal/trial/stats"
+	"github.com/lexfs/lexfs/internal/benchmark/lattice"
+	"github.com/lexfs/lexfs/internal/benchmark/page"
+	"github.com/lexfs/lexfs/internal/benchmark/ranks"
+	"github.com/lexfs/lexfs/internal/benchmark/stats"
 )
 
 // costs is all that the model takes from measurement.
@@ -29,7 +29,7 @@ func (o options) costs(ctx context.Context, writes []write) (c costs, err error)
 	var seconds, messages [2]stats.Series
 	for round := range o.repeat {
 		log.Info().Msgf("the cost of a byte and of a message, round %d of %d", round+1, o.repeat)
-		for i, method := range []crew.Method{crew.Blocks, crew.Strided} {
+		for i, method := range []ranks.Method{ranks.Blocks, ranks.Strided} {
 			w, err := o.write(ctx, 4, shape, method, nil)
 			if err != nil {
 				return c, err

@@ -8,13 +8,13 @@ import (
 	"testing"
 	"time"
 
+	"github.com/lexfs/lexfs/internal/benchmark/lattice"
+	"github.com/lexfs/lexfs/internal/benchmark/ranks"
 	"github.com/lexfs/lexfs/internal/jobtest"
-	"github.com/lexfs/lexfs/internal/trial/crew"
-	"github.com/lexfs/lexfs/internal/trial/lattice"
 )
 
 func TestMain(m *testing.M) {
-	if len(os.Args) == 4 && os.Args[1] == crew.Subcommand {
+	if len(os.Args) == 4 && os.Args[1] == ranks.Subcommand {
 		main()
 		syscall.Exit(0) // without the race detector's second of sleep
 	}

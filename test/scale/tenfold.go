@@ -5,11 +5,11 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/lexfs/lexfs/internal/benchmark/lattice"
+	"github.com/lexfs/lexfs/internal/benchmark/page"
+	"github.com/lexfs/lexfs/internal/benchmark/ranks"
+	"github.com/lexfs/lexfs/internal/benchmark/stats"
 	"github.com/lexfs/lexfs/internal/size"
-	"github.com/lexfs/lexfs/internal/trial/crew"
-	"github.com/lexfs/lexfs/internal/trial/lattice"
-	"github.com/lexfs/lexfs/internal/trial/page"
-	"github.com/lexfs/lexfs/internal/trial/stats"
 )
 
 // tenfold writes block files from 8 ranks on 4 nodes, in alternating order.
@@ -24,7 +24,7 @@ func (o options) tenfold(ctx context.Context) (page.Page, error) {
 	for round := range o.repeat {
 		for _, f := range order {
 			log.Info().Msgf("round %d of %d: %s", round+1, o.repeat, size.Format(f.shape.Bytes()))
-			w, err := o.write(ctx, 4, f.shape, crew.Blocks, nil)
+			w, err := o.write(ctx, 4, f.shape, ranks.Blocks, nil)
 			if err != nil {
 				return page.Page{}, err
 			}

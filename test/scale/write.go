@@ -11,10 +11,10 @@ import (
 	"github.com/rs/zerolog"
 	"gonum.org/v1/gonum/floats"
 
+	"github.com/lexfs/lexfs/internal/benchmark/cluster"
+	"github.com/lexfs/lexfs/internal/benchmark/lattice"
+	"github.com/lexfs/lexfs/internal/benchmark/ranks"
 	"github.com/lexfs/lexfs/internal/report"
-	"github.com/lexfs/lexfs/internal/trial/crew"
-	"github.com/lexfs/lexfs/internal/trial/lattice"
-	"github.com/lexfs/lexfs/internal/trial/stage"
 	"github.com/lexfs/lexfs/mountctl"
 )
 
@@ -33,48 +33,48 @@ func (o options) shape(ranks int, usual ...int64) lattice.Shape {
 type write struct {
 	bytes         int64
 	join, leave   time.Duration
-	span          crew.Span     // until the file was durable
+	span          ranks.Span    // until the file was durable
 	before, after []report.Node // around the span
 	asking        []report.Node // straight after those: the difference is what a snapshot itself costs
 }
 
 // write runs a job, calls then while it is still mounted, and verifies the backing file.
-func (o options) write(ctx context.Context, nodes int, shape lattice.Shape, method crew.Method, then func(*stage.Job) error) (w write, err error) {
+func (o options) write(ctx context.Context, nodes int, shape lattice.Shape, method ranks.Method, then func(*cluster.Job) error) (w write, err error) {
 	if err := shape.Check(); err != nil {
 		return w, err
 	}
-	st, err := stage.New(ctx, stage.Config{Plan: mountctl.Plan{
+	cl, err := cluster.New(ctx, cluster.Config{Plan: mountctl.Plan{
 		Binary: o.lexfs, Backing: o.dir, LocalNodes: nodes, PeerTimeout: o.patience, Log: log.Level(zerolog.WarnLevel),
 		Flags: slices.Concat([]string{"--memory=32MiB"}, o.flags),
 	}}, 0)
 	if err != nil {
 		return w, err
 	}
-	if err := st.Open("lexfs-scale-"); err != nil {
+	if err := cl.Open("lexfs-scale-"); err != nil {
 		return w, err
 	}
-	defer st.Close()
-	rules, place := st.Path(0, "rules.toml"), st.Crew(shape)
+	defer cl.Close()
+	rules, place := cl.Path(0, "rules.toml"), cl.Ranks(shape)
 	if err := os.WriteFile(rules, []byte(shape.Rules()), 0o644); err != nil {
 		return w, err
 	}
-	ranks, err := crew.Start(ctx, place)
+	group, err := ranks.Start(ctx, place)
 	if err != nil {
 		return w, err
 	}
-	defer ranks.Close()
-	backing := func(rank int) string { return st.Path(place.Node(rank), lattice.FileName) }
-	if _, err := ranks.Do(ctx, crew.Fill, method, backing); err != nil {
+	defer group.Close()
+	backing := func(rank int) string { return cl.Path(place.Node(rank), lattice.FileName) }
+	if _, err := group.Do(ctx, ranks.Fill, method, backing); err != nil {
 		return w, err
 	}
 
 	began := time.Now()
-	job, err := st.Mount(ctx, "", "--rules="+rules)
+	job, err := cl.Mount(ctx, "", "--rules="+rules)
 	if err != nil {
 		return w, err
 	}
 	w.bytes, w.join, w.before = shape.Bytes(), time.Since(began), job.Status()
-	w.span, err = ranks.Do(ctx, crew.Store, method, func(rank int) string {
+	w.span, err = group.Do(ctx, ranks.Store, method, func(rank int) string {
 		return filepath.Join(job.Mounts[place.Node(rank)], method.Name(rank))
 	})
 	w.after, w.asking = job.Status(), job.Status()
@@ -87,7 +87,7 @@ func (o options) write(ctx context.Context, nodes int, shape lattice.Shape, meth
 	if err := errors.Join(err, stopped); err != nil {
 		return w, err
 	}
-	_, err = ranks.Do(ctx, crew.Verify, crew.Raw, backing)
+	_, err = group.Do(ctx, ranks.Verify, ranks.Raw, backing)
 	return w, err
 }
 

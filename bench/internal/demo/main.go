@@ -15,26 +15,26 @@ import (
 	"strconv"
 	"syscall"
 
+	"github.com/lexfs/lexfs/internal/benchmark/lattice"
+	"github.com/lexfs/lexfs/internal/benchmark/ranks"
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/size"
-	"github.com/lexfs/lexfs/internal/trial/crew"
-	"github.com/lexfs/lexfs/internal/trial/lattice"
 )
 
-// act is one job: the ranks' steps, on a grid and a number of nodes.
-type act struct {
+// job is one run of the application: the ranks' steps, on a grid and a number of nodes.
+type job struct {
 	shape lattice.Shape
 	nodes int
-	steps []crew.Verb
+	steps []ranks.Verb
 }
 
 func onGrid(grid ...int64) lattice.Shape {
 	return lattice.Shape{Global: []int64{32, 16, 16, 16}, Grid: grid, Element: 576}
 }
 
-var acts = map[string]act{
-	"checkpoint": {onGrid(4, 2, 1, 1), 4, []crew.Verb{crew.Fill, crew.Store}},
-	"restart":    {onGrid(3, 1, 2, 1), 3, []crew.Verb{crew.Clear, crew.Read, crew.Check}},
+var jobs = map[string]job{
+	"checkpoint": {onGrid(4, 2, 1, 1), 4, []ranks.Verb{ranks.Fill, ranks.Store}},
+	"restart":    {onGrid(3, 1, 2, 1), 3, []ranks.Verb{ranks.Clear, ranks.Read, ranks.Check}},
 }
 
 // Under `lexfs run` this program is the application too.
@@ -48,9 +48,9 @@ func main() {
 		err = demo(ctx, args[0])
 		stop()
 	case len(args) == 3 && args[0] == application:
-		err = acts[args[1]].perform(args[2])
-	case len(args) == 3 && args[0] == crew.Subcommand:
-		err = crew.Serve(args[1], args[2])
+		err = jobs[args[1]].run(args[2])
+	case len(args) == 3 && args[0] == ranks.Subcommand:
+		err = ranks.Serve(args[1], args[2])
 	default:
 		err = exit.Errorf(exit.Usage, "give the path of the lexfs binary")
 	}
@@ -71,7 +71,7 @@ func demo(ctx context.Context, lexfs string) error {
 		return err
 	}
 
-	s := acts["checkpoint"].shape
+	s := jobs["checkpoint"].shape
 	fmt.Printf("A lattice of %s sites of %d bytes (%s) is shared by %d processes on a %s grid.\n",
 		lattice.Dots(s.Global), s.Element, size.Format(s.Bytes()), s.Ranks(), lattice.Dots(s.Grid))
 	fmt.Printf("Each knows only its own block. This rule tells lexfs where the blocks belong:\n\n%s", s.Rules())
@@ -86,7 +86,7 @@ func demo(ctx context.Context, lexfs string) error {
 	}
 	fmt.Printf("   Read without lexfs, every byte of %q is in its lexicographic place.\n", lattice.FileName)
 
-	s = acts["restart"].shape
+	s = jobs["restart"].shape
 	fmt.Printf("\n3. Three daemons start, and %d processes restart on the uneven grid %s.\n", s.Ranks(), lattice.Dots(s.Grid))
 	if err := run(ctx, lexfs, dir, backing, "restart"); err != nil {
 		return err
@@ -96,14 +96,14 @@ func demo(ctx context.Context, lexfs string) error {
 	return nil
 }
 
-// run performs an act under `lexfs run`.
+// run runs a job under `lexfs run`.
 func run(ctx context.Context, lexfs, dir, backing, name string) error {
 	self, err := os.Executable()
 	rules := filepath.Join(dir, name+".toml")
-	if err = errors.Join(err, os.WriteFile(rules, []byte(acts[name].shape.Rules()), 0o644)); err != nil {
+	if err = errors.Join(err, os.WriteFile(rules, []byte(jobs[name].shape.Rules()), 0o644)); err != nil {
 		return err
 	}
-	nodes := strconv.Itoa(acts[name].nodes)
+	nodes := strconv.Itoa(jobs[name].nodes)
 	fmt.Printf("   $ lexfs run BACKING --local-nodes %s --rules %s.toml -- ./%s\n", nodes, name, name)
 	cmd := exec.CommandContext(ctx, lexfs, "run", backing, "--local-nodes", nodes, "--rules", rules,
 		"--memory", "128MiB", "--log-level", "warn", "--", self, application, name, dir)
@@ -115,16 +115,16 @@ func run(ctx context.Context, lexfs, dir, backing, name string) error {
 	return nil
 }
 
-func (a act) perform(dir string) error {
+func (a job) run(dir string) error {
 	ctx := context.Background()
-	cfg := crew.Config{Shape: a.shape, Nodes: a.nodes, Listen: "127.0.0.1:0", Dir: dir}
-	ranks, err := crew.Start(ctx, cfg)
+	cfg := ranks.Config{Shape: a.shape, Nodes: a.nodes, Listen: "127.0.0.1:0", Dir: dir}
+	group, err := ranks.Start(ctx, cfg)
 	if err != nil {
 		return err
 	}
-	defer ranks.Close()
+	defer group.Close()
 	for _, step := range a.steps {
-		_, err := ranks.Do(ctx, step, crew.Blocks, func(rank int) string {
+		_, err := group.Do(ctx, step, ranks.Blocks, func(rank int) string {
 			return filepath.Join(os.Getenv("LEXFS_DIR"), strconv.Itoa(cfg.Node(rank)), lattice.BlockName(rank))
 		})
 		if err != nil {

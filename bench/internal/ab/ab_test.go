@@ -9,8 +9,8 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/lexfs/lexfs/bench/internal/ab"
 	"github.com/lexfs/lexfs/internal/jobtest"
-	"github.com/lexfs/lexfs/internal/trial/ab"
 )
 
 // user is someone with a working directory and a backing directory.

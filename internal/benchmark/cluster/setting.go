@@ -1,4 +1,4 @@
-package stage
+package cluster
 
 import (
 	"fmt"
@@ -9,7 +9,7 @@ import (
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
-	"github.com/lexfs/lexfs/internal/trial/page"
+	"github.com/lexfs/lexfs/internal/benchmark/page"
 	"github.com/lexfs/lexfs/internal/version"
 )
 
@@ -27,15 +27,15 @@ type Setting struct {
 	Flags      []string  `json:"daemon_flags"`
 }
 
-// Setting describes the stage now.
-func (s *Stage) Setting() Setting {
+// Setting describes the cluster now.
+func (c *Cluster) Setting() Setting {
 	var machine unix.Utsname
 	_ = unix.Uname(&machine) // fails only for a bad address
 	return Setting{
 		Version: version.String(), Started: time.Now().Truncate(time.Second), Cores: runtime.NumCPU(),
 		Host: unix.ByteSliceToString(machine.Nodename[:]), Kernel: unix.ByteSliceToString(machine.Release[:]),
-		Directory: s.Plan.Backing, Filesystem: filesystem(s.Path(0, "")),
-		Nodes: s.Nodes, Simulated: s.Plan.LocalNodes > 0, Flags: append([]string{}, s.Plan.Flags...),
+		Directory: c.Plan.Backing, Filesystem: filesystem(c.Path(0, "")),
+		Nodes: c.Nodes, Simulated: c.Plan.LocalNodes > 0, Flags: append([]string{}, c.Plan.Flags...),
 	}
 }
 

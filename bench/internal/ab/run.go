@@ -12,11 +12,11 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/lexfs/lexfs/bench/internal/compare"
+	"github.com/lexfs/lexfs/internal/benchmark/cluster"
+	"github.com/lexfs/lexfs/internal/benchmark/ranks"
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/preload"
-	"github.com/lexfs/lexfs/internal/trial/compare"
-	"github.com/lexfs/lexfs/internal/trial/crew"
-	"github.com/lexfs/lexfs/internal/trial/stage"
 	"github.com/lexfs/lexfs/mountctl"
 )
 
@@ -33,81 +33,81 @@ type timing struct {
 }
 
 // prepare makes the run's directory and returns what is in it.
-func (t *trial) prepare(ctx context.Context) (compare.Tree, error) {
-	dir := t.stage.Path(0, runDir)
+func (c *comparison) prepare(ctx context.Context) (compare.Tree, error) {
+	dir := c.cluster.Path(0, runDir)
 	if err := os.Mkdir(dir, 0o777); err != nil {
 		return compare.Tree{}, exit.Errorf(exit.Unable, "%w", err)
 	}
-	if err := copyInputs(ctx, t.inputs, dir, t.stage.Path(0, "")); err != nil {
+	if err := copyInputs(ctx, c.inputs, dir, c.cluster.Path(0, "")); err != nil {
 		return compare.Tree{}, exit.Errorf(exit.Unable, "copying the inputs: %w", err)
 	}
-	verb := crew.Evict
-	if t.Warm {
-		verb = crew.Warm
+	verb := ranks.Evict
+	if c.Warm {
+		verb = ranks.Warm
 	}
-	if _, err := t.onEveryNode(ctx, verb); err != nil {
+	if _, err := c.onEveryNode(ctx, verb); err != nil {
 		return compare.Tree{}, err
 	}
 	return compare.List(dir)
 }
 
-func (t *trial) onEveryNode(ctx context.Context, verb crew.Verb) (crew.Span, error) {
-	return t.nodes.Do(ctx, verb, crew.Raw, func(node int) string { return t.stage.Path(node, runDir) })
+func (c *comparison) onEveryNode(ctx context.Context, verb ranks.Verb) (ranks.Span, error) {
+	return c.nodes.Do(ctx, verb, ranks.Raw, func(node int) string { return c.cluster.Path(node, runDir) })
 }
 
-func (t *trial) run(ctx context.Context, mount bool) (taken timing, err error) {
+func (c *comparison) run(ctx context.Context, mount bool) (taken timing, err error) {
 	if mount {
-		taken, err = t.throughLexfs(ctx)
+		taken, err = c.throughLexfs(ctx)
 	} else {
-		taken, err = t.directly(ctx)
+		taken, err = c.directly(ctx)
 	}
 	if err != nil {
-		return taken, errors.Join(err, t.clearLinks())
+		return taken, errors.Join(err, c.clearLinks())
 	}
 	// Through lexfs this finds work only in passthrough files, but both sides pay for looking.
-	span, err := t.onEveryNode(ctx, crew.Sync)
+	span, err := c.onEveryNode(ctx, ranks.Sync)
 	taken.sync += span.Wall
 	taken.cpu += span.CPU
-	return taken, errors.Join(err, t.clearLinks())
+	return taken, errors.Join(err, c.clearLinks())
 }
 
-func (t *trial) directly(ctx context.Context) (timing, error) {
-	dir := t.stage.Path(0, runDir)
-	if t.links != "" {
-		dir = t.links
-		for node := range t.stage.Nodes {
-			if err := os.Symlink(t.stage.Path(node, runDir), filepath.Join(dir, strconv.Itoa(node))); err != nil {
+func (c *comparison) directly(ctx context.Context) (timing, error) {
+	dir := c.cluster.Path(0, runDir)
+	if c.links != "" {
+		dir = c.links
+		for node := range c.cluster.Nodes {
+			if err := os.Symlink(c.cluster.Path(node, runDir), filepath.Join(dir, strconv.Itoa(node))); err != nil {
 				return timing{}, err
 			}
 		}
 	}
-	taken, err := t.command(ctx, dir, mountctl.Direct(dir, t.argv))
+	taken, err := c.command(ctx, dir, mountctl.Direct(dir, c.argv))
 	if err != nil {
 		err = exit.Errorf(exit.Usage, "the job failed without lexfs: %w. It runs in a fresh directory: bring in what it needs with --input", err)
 	}
 	return taken, err
 }
 
-func (t *trial) throughLexfs(ctx context.Context) (timing, error) {
+func (c *comparison) throughLexfs(ctx context.Context) (timing, error) {
 	began := time.Now()
-	job, err := t.stage.Mount(ctx, runDir)
-	if err != nil && t.Fallback && exit.Code(err) == exit.Unable {
-		t.Plan.Log.Warn().Msgf("running the job directly: %v", err)
-		t.result.Fallback = err.Error()
-		if err := t.clearLinks(); err != nil {
+	job, err := c.cluster.Mount(ctx, runDir)
+	if err != nil && c.Fallback && exit.Code(err) == exit.Unable {
+		c.Plan.Log.Warn().Msgf("running the job directly: %v", err)
+		c.result.Fallback = err.Error()
+		if err := c.clearLinks(); err != nil {
 			return timing{}, err
 		}
-		return t.directly(ctx)
+		return c.directly(ctx)
 	} else if err != nil {
 		return timing{}, err
 	}
 	starting := time.Since(began)
 
-	cmd := job.Command(t.argv)
-	if t.interposer != "" {
-		cmd.Env = preload.Environ(cmd.Env, t.interposer)
+	cmd := job.Command(c.argv)
+	if c.interposer != "" {
+		cmd.Env = preload.Environ(cmd.Env, c.interposer)
 	}
-	taken, err := t.command(ctx, job.Dir, cmd)
+	taken, err := c.command(ctx, job.Dir, cmd)
 	began = time.Now()
 	if err != nil {
 		err = fmt.Errorf("the job failed through lexfs, after it had succeeded directly: %w", err)
@@ -119,18 +119,18 @@ func (t *trial) throughLexfs(ctx context.Context) (timing, error) {
 	taken.mounting, taken.mounted = starting+time.Since(began)-taken.sync, true
 	taken.cpu += used.CPU
 	if used.Written == 0 {
-		t.result.note("Nothing was written through the lexfs daemons.")
+		c.result.note("Nothing was written through the lexfs daemons.")
 	}
-	if t.MPI && used.Views == 0 {
-		t.result.note("No rank used the interposer.")
+	if c.MPI && used.Views == 0 {
+		c.result.note("No rank used the interposer.")
 	}
 	return taken, errors.Join(err, stopped)
 }
 
 // command runs the job in the same way on both sides.
-func (t *trial) command(ctx context.Context, dir string, cmd *exec.Cmd) (timing, error) {
+func (c *comparison) command(ctx context.Context, dir string, cmd *exec.Cmd) (timing, error) {
 	cmd.Dir, cmd.Env = dir, append(cmd.Env, "PWD="+dir)
-	cmd.Stdout, cmd.Stderr = t.Output, t.Output
+	cmd.Stdout, cmd.Stderr = c.Output, c.Output
 	// Only a file can give every run the same input.
 	if info, err := os.Stdin.Stat(); err == nil && info.Mode().IsRegular() {
 		if _, err := os.Stdin.Seek(0, io.SeekStart); err != nil {
@@ -163,19 +163,19 @@ func terminate(running context.Context, group int) {
 }
 
 // clearLinks empties the simulated nodes' directory. What the job left beside their entries is on no node.
-func (t *trial) clearLinks() error {
-	if t.links == "" {
+func (c *comparison) clearLinks() error {
+	if c.links == "" {
 		return nil
 	}
-	entries, err := os.ReadDir(t.links)
+	entries, err := os.ReadDir(c.links)
 	for _, entry := range entries {
-		path := filepath.Join(t.links, entry.Name())
-		if node, bad := strconv.Atoi(entry.Name()); bad == nil && node >= 0 && node < t.stage.Nodes {
+		path := filepath.Join(c.links, entry.Name())
+		if node, bad := strconv.Atoi(entry.Name()); bad == nil && node >= 0 && node < c.cluster.Nodes {
 			err = errors.Join(err, os.Remove(path)) // never descends, in case it is still a mount
 			continue
 		}
-		t.result.note(fmt.Sprintf("%q was not compared: %s.", entry.Name(), t.where()))
-		err = errors.Join(err, stage.Remove(path))
+		c.result.note(fmt.Sprintf("%q was not compared: %s.", entry.Name(), c.where()))
+		err = errors.Join(err, cluster.Remove(path))
 	}
 	return err
 }

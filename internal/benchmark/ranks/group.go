@@ -1,10 +1,10 @@
-// Package crew runs the benchmark's ranks. They are processes, in Go or in C with MPI, that wait on a
+// Package ranks runs the benchmark's ranks. They are processes, in Go or in C with MPI, that wait on a
 // socket for the next step. So one clock times every way alike, from the first rank's order to the last
 // rank's answer, and a rank that has finished uses no processor.
 //
 // Messages end in a zero byte. A rank begins with "TOKEN RANK HOST". It is then sent "VERB METHOD PATH"
 // and answers "ok NANOSECONDS_OF_CPU" or "failed CAUSE", until the connection closes.
-package crew
+package ranks
 
 import (
 	"bufio"
@@ -23,9 +23,9 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/lexfs/lexfs/internal/benchmark/lattice"
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/site"
-	"github.com/lexfs/lexfs/internal/trial/lattice"
 )
 
 // Verb is what every rank does in a step.
@@ -77,8 +77,8 @@ type Config struct {
 // Node is where a rank runs.
 func (c Config) Node(rank int) int { return rank * c.Nodes / c.Shape.Ranks() }
 
-// Crew is a set of running ranks.
-type Crew struct {
+// Group is a set of running ranks.
+type Group struct {
 	ranks  []rank
 	ended  context.Context // the process that started the ranks has exited
 	stop   context.CancelFunc
@@ -92,12 +92,12 @@ type rank struct {
 }
 
 const (
-	startPatience = 5 * time.Minute
-	stopPatience  = 5 * time.Second
+	startTimeout = 5 * time.Minute
+	stopTimeout  = 5 * time.Second
 )
 
 // Start runs ranks that use no MPI.
-func Start(ctx context.Context, cfg Config) (*Crew, error) {
+func Start(ctx context.Context, cfg Config) (*Group, error) {
 	self, err := os.Executable()
 	if err != nil {
 		return nil, err
@@ -110,7 +110,7 @@ func Start(ctx context.Context, cfg Config) (*Crew, error) {
 	})
 }
 
-func start(ctx context.Context, cfg Config, env []string, command func(contact string) []string) (*Crew, error) {
+func start(ctx context.Context, cfg Config, env []string, command func(contact string) []string) (*Group, error) {
 	listener, err := net.Listen("tcp", cfg.Listen)
 	if err != nil {
 		return nil, exit.Errorf(exit.Unable, "listening for the ranks: %w", err)
@@ -123,36 +123,36 @@ func start(ctx context.Context, cfg Config, env []string, command func(contact s
 	}
 	defer os.Remove(path)
 
-	c := &Crew{ranks: make([]rank, cfg.Shape.Ranks())}
+	g := &Group{ranks: make([]rank, cfg.Shape.Ranks())}
 	argv := command(path)
-	if err := c.launch(argv, env); err != nil {
+	if err := g.launch(argv, env); err != nil {
 		return nil, exit.Errorf(exit.Unable, "starting the ranks: %w", err)
 	}
-	waiting, cancel := context.WithTimeout(ctx, startPatience)
+	waiting, cancel := context.WithTimeout(ctx, startTimeout)
 	defer cancel()
-	context.AfterFunc(c.ended, cancel)
+	context.AfterFunc(g.ended, cancel)
 	context.AfterFunc(waiting, func() { listener.Close() })
-	for joined := 0; joined < len(c.ranks); {
+	for joined := 0; joined < len(g.ranks); {
 		conn, err := listener.Accept()
 		if err != nil {
-			c.stop()
-			c.Close()
-			return nil, cmp.Or(ctx.Err(), exit.Errorf(exit.Unable, "%s started %d of %d ranks%s", argv[0], joined, len(c.ranks), c.lastWords()))
+			g.stop()
+			g.Close()
+			return nil, cmp.Or(ctx.Err(), exit.Errorf(exit.Unable, "%s started %d of %d ranks%s", argv[0], joined, len(g.ranks), g.outputSummary()))
 		}
-		if c.admit(conn, token) {
+		if g.admit(conn, token) {
 			joined++
 		} else {
 			conn.Close()
 		}
 	}
-	return c, nil
+	return g, nil
 }
 
-func (c *Crew) launch(argv, env []string) error {
+func (g *Group) launch(argv, env []string) error {
 	running, stop := context.WithCancel(context.Background())
 	cmd := exec.CommandContext(running, argv[0], argv[1:]...)
 	cmd.Env = append(os.Environ(), env...)
-	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = &c.output, &c.output, stopPatience
+	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = &g.output, &g.output, stopTimeout
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGTERM) }
 	if err := cmd.Start(); err != nil {
@@ -160,7 +160,7 @@ func (c *Crew) launch(argv, env []string) error {
 		return err
 	}
 	ended, end := context.WithCancel(context.Background())
-	c.ended, c.stop = ended, stop
+	g.ended, g.stop = ended, stop
 	go func() {
 		defer end()
 		_ = cmd.Wait() // the ranks' answers are the result
@@ -168,9 +168,9 @@ func (c *Crew) launch(argv, env []string) error {
 	return nil
 }
 
-func (c *Crew) admit(conn net.Conn, token string) bool {
+func (g *Group) admit(conn net.Conn, token string) bool {
 	r := rank{conn: conn, in: bufio.NewReader(conn)}
-	_ = conn.SetDeadline(time.Now().Add(stopPatience))
+	_ = conn.SetDeadline(time.Now().Add(stopTimeout))
 	hello, err := r.in.ReadSlice(0)
 	_ = conn.SetDeadline(time.Time{})
 	if err != nil {
@@ -179,41 +179,41 @@ func (c *Crew) admit(conn net.Conn, token string) bool {
 	var claim []byte
 	var i uint
 	if _, err := fmt.Sscan(string(hello[:len(hello)-1]), &claim, &i, &r.host); err != nil ||
-		subtle.ConstantTimeCompare(claim, []byte(token)) == 0 || i >= uint(len(c.ranks)) || c.ranks[i].conn != nil {
+		subtle.ConstantTimeCompare(claim, []byte(token)) == 0 || i >= uint(len(g.ranks)) || g.ranks[i].conn != nil {
 		return false
 	}
-	c.ranks[i] = r
+	g.ranks[i] = r
 	return true
 }
 
 // Span is how long a step took, and the processor time of all its ranks.
 type Span struct{ Wall, CPU time.Duration }
 
-// ErrBroken is in the error of a step after which the crew can take no more.
+// ErrBroken is in the error of a step after which the group can take no more.
 var ErrBroken = errors.New("the ranks have stopped")
 
 // Do has every rank take one step, on the file that path names for it, and waits for them all.
-func (c *Crew) Do(ctx context.Context, verb Verb, method Method, path func(rank int) string) (Span, error) {
-	orders := make([]string, len(c.ranks))
+func (g *Group) Do(ctx context.Context, verb Verb, method Method, path func(rank int) string) (Span, error) {
+	orders := make([]string, len(g.ranks))
 	for i := range orders {
 		orders[i] = fmt.Sprintf("%s %s %s\x00", verb, method, path(i))
 	}
-	defer context.AfterFunc(ctx, c.stop)()
-	defer context.AfterFunc(c.ended, c.interrupt)()
+	defer context.AfterFunc(ctx, g.stop)()
+	defer context.AfterFunc(g.ended, g.interrupt)()
 
 	began := time.Now()
-	for i, r := range c.ranks {
+	for i, r := range g.ranks {
 		_, _ = io.WriteString(r.conn, orders[i]) // a lost rank shows in its answer
 	}
 	var span Span
 	var failed, lost error
-	for i, r := range c.ranks {
+	for i, r := range g.ranks {
 		answer, err := r.in.ReadString(0)
 		status, detail, _ := strings.Cut(strings.TrimSuffix(answer, "\x00"), " ")
 		switch cpu, _ := strconv.ParseInt(detail, 10, 64); {
 		case err != nil:
 			lost = ErrBroken
-			c.stop()
+			g.stop()
 		case status == "ok":
 			span.CPU += time.Duration(cpu)
 		case failed == nil:
@@ -225,7 +225,7 @@ func (c *Crew) Do(ctx context.Context, verb Verb, method Method, path func(rank 
 	case ctx.Err() != nil:
 		return span, ctx.Err()
 	case lost != nil && failed == nil:
-		return span, fmt.Errorf("%w during a %s%s", lost, verb, c.lastWords())
+		return span, fmt.Errorf("%w during a %s%s", lost, verb, g.outputSummary())
 	case lost != nil:
 		return span, fmt.Errorf("%w; %w", failed, lost)
 	}
@@ -233,27 +233,27 @@ func (c *Crew) Do(ctx context.Context, verb Verb, method Method, path func(rank 
 }
 
 // interrupt ends every wait for an answer, leaving time for those that have arrived.
-func (c *Crew) interrupt() {
-	for _, r := range c.ranks {
+func (g *Group) interrupt() {
+	for _, r := range g.ranks {
 		_ = r.conn.SetDeadline(time.Now().Add(time.Second))
 	}
 }
 
 // Close dismisses the ranks and waits until they have gone.
-func (c *Crew) Close() {
-	for _, r := range c.ranks {
+func (g *Group) Close() {
+	for _, r := range g.ranks {
 		if r.conn != nil {
 			r.conn.Close()
 		}
 	}
-	defer c.stop()
-	defer time.AfterFunc(stopPatience, c.stop).Stop()
-	<-c.ended.Done()
+	defer g.stop()
+	defer time.AfterFunc(stopTimeout, g.stop).Stop()
+	<-g.ended.Done()
 }
 
-func (c *Crew) lastWords() string {
-	<-c.ended.Done()
-	return summarise(c.output.String())
+func (g *Group) outputSummary() string {
+	<-g.ended.Done()
+	return summarise(g.output.String())
 }
 
 // summarise makes the start of a tool's output fit at the end of a message.

@@ -3,9 +3,9 @@ package ab
 import (
 	"slices"
 
-	"github.com/lexfs/lexfs/internal/trial/compare"
-	"github.com/lexfs/lexfs/internal/trial/stage"
-	"github.com/lexfs/lexfs/internal/trial/stats"
+	"github.com/lexfs/lexfs/bench/internal/compare"
+	"github.com/lexfs/lexfs/internal/benchmark/cluster"
+	"github.com/lexfs/lexfs/internal/benchmark/stats"
 )
 
 // Agreement is what the comparison of bytes found.
@@ -20,7 +20,7 @@ const (
 
 // Result is everything that one comparison found.
 type Result struct {
-	stage.Setting
+	cluster.Setting
 	Command []string `json:"command"`
 	Order   []string `json:"order"` // the sides as they were run
 
@@ -52,7 +52,7 @@ type Side struct {
 	differences []compare.Difference // from the first direct run, over all runs
 }
 
-func newResult(setting stage.Setting, command []string) *Result {
+func newResult(setting cluster.Setting, command []string) *Result {
 	return &Result{Setting: setting, Command: command, Direct: Side{name: "direct"}, Lexfs: Side{name: "lexfs"}, Notes: []string{}}
 }
 

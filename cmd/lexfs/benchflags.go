@@ -15,25 +15,25 @@ import (
 	"github.com/spf13/pflag"
 	"golang.org/x/sys/unix"
 
+	"github.com/lexfs/lexfs/internal/benchmark"
+	"github.com/lexfs/lexfs/internal/benchmark/cluster"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
 	"github.com/lexfs/lexfs/internal/exit"
-	"github.com/lexfs/lexfs/internal/trial/page"
-	"github.com/lexfs/lexfs/internal/trial/stage"
 )
 
-// trialFlags are the flags that bench and ab share.
-type trialFlags struct {
+// benchFlags are the flags that bench and ab share.
+type benchFlags struct {
 	job    jobFlags
 	repeat int
 	asJSON bool
 	report string
 
 	// Set by begin.
-	stage stage.Config
-	rules *rules.Rules
+	cluster cluster.Config
+	rules   *rules.Rules
 }
 
-func (f *trialFlags) add(cmd *cobra.Command, repeated string) {
+func (f *benchFlags) add(cmd *cobra.Command, repeated string) {
 	f.job.add(cmd)
 	flags := cmd.Flags()
 	f.repeat = 3
@@ -44,15 +44,15 @@ func (f *trialFlags) add(cmd *cobra.Command, repeated string) {
 
 // begin checks the flags before any time is spent. A signal ends the context, so that mounts and
 // scratch files are cleared away.
-func (f *trialFlags) begin(cmd *cobra.Command, dir string) (_ context.Context, finish func(), err error) {
+func (f *benchFlags) begin(cmd *cobra.Command, dir string) (_ context.Context, finish func(), err error) {
 	if f.repeat < 1 {
 		return nil, nil, exit.Errorf(exit.Usage, "--repeat must be at least 1")
 	}
 	if err := writable(f.report); err != nil {
 		return nil, nil, exit.Errorf(exit.Usage, "cannot write the report to %s: %w", f.report, err)
 	}
-	f.stage = stage.Config{Listen: f.job.config.Listen, Interface: f.job.config.Interface, MPI: f.job.mpi, MPICC: f.job.mpicc, Fallback: f.job.fallback == "direct"}
-	if f.stage.Plan, f.rules, err = f.job.plan(cmd, dir); err != nil {
+	f.cluster = cluster.Config{Listen: f.job.config.Listen, Interface: f.job.config.Interface, MPI: f.job.mpi, MPICC: f.job.mpicc, Fallback: f.job.fallback == "direct"}
+	if f.cluster.Plan, f.rules, err = f.job.plan(cmd, dir); err != nil {
 		return nil, nil, err
 	}
 	ctx, cancel := context.WithCancelCause(cmd.Context())
@@ -81,7 +81,8 @@ func writable(path string) error {
 }
 
 // show prints a result and writes its report.
-func (f *trialFlags) show(cmd *cobra.Command, result any, p page.Page) (err error) {
+func (f *benchFlags) show(cmd *cobra.Command, result benchmark.Result) (err error) {
+	p := result.Page()
 	if f.asJSON {
 		err = printJSON(cmd, result)
 	} else {

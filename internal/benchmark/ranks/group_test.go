@@ -1,4 +1,4 @@
-package crew
+package ranks
 
 import (
 	"errors"
@@ -9,8 +9,8 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/lexfs/lexfs/internal/benchmark/lattice"
 	"github.com/lexfs/lexfs/internal/jobtest"
-	"github.com/lexfs/lexfs/internal/trial/lattice"
 )
 
 func TestMain(m *testing.M) {
@@ -34,7 +34,7 @@ func uneven(t *testing.T) Config {
 }
 
 // roundTrip checks that a method writes the right file, reads it back, and notices one wrong byte.
-func roundTrip(t *testing.T, c *Crew, cfg Config, method Method) {
+func roundTrip(t *testing.T, c *Group, cfg Config, method Method) {
 	t.Helper()
 	path := filepath.Join(cfg.Dir, string(method))
 	do := func(verbs ...Verb) error {

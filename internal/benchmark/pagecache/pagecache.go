@@ -1,5 +1,5 @@
-// Package cache moves files into and out of this machine's page cache, with no privileges.
-package cache
+// Package pagecache moves files into and out of this machine's page cache, with no privileges.
+package pagecache
 
 import (
 	"errors"

@@ -16,7 +16,7 @@ import (
 	"gonum.org/v1/plot/vg/draw"
 	"gonum.org/v1/plot/vg/vgsvg"
 
-	"github.com/lexfs/lexfs/internal/trial/stats"
+	"github.com/lexfs/lexfs/internal/benchmark/stats"
 )
 
 // Kind colours an entry.

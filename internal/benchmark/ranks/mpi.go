@@ -1,4 +1,4 @@
-package crew
+package ranks
 
 import (
 	"context"
@@ -73,7 +73,7 @@ func companion(mpicc, name string) string {
 }
 
 // Start runs ranks under MPI, with more variables in their environment.
-func (m *MPI) Start(ctx context.Context, cfg Config, rankEnv []string) (*Crew, error) {
+func (m *MPI) Start(ctx context.Context, cfg Config, rankEnv []string) (*Group, error) {
 	// MPI counts in 32 bits, and a two-phase share can be a line longer than a block.
 	if s := cfg.Shape; max(slices.Max(s.Global), s.Element, s.BlockBytes(0)/s.Element+s.Global[0]) > math.MaxInt32 {
 		return nil, exit.Errorf(exit.Unable, "a block has more sites than MPI can count")

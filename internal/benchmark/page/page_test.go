@@ -4,7 +4,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/lexfs/lexfs/internal/trial/stats"
+	"github.com/lexfs/lexfs/internal/benchmark/stats"
 )
 
 func TestHTMLIsSelfContainedAndKeepsTextAsText(t *testing.T) {

@@ -6,10 +6,10 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/lexfs/lexfs/bench/internal/compare"
+	"github.com/lexfs/lexfs/internal/benchmark/page"
+	"github.com/lexfs/lexfs/internal/benchmark/stats"
 	"github.com/lexfs/lexfs/internal/size"
-	"github.com/lexfs/lexfs/internal/trial/compare"
-	"github.com/lexfs/lexfs/internal/trial/page"
-	"github.com/lexfs/lexfs/internal/trial/stats"
 )
 
 const mostListed = 20

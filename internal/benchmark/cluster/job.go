@@ -1,4 +1,4 @@
-package stage
+package cluster
 
 import (
 	"context"
@@ -10,13 +10,13 @@ import (
 	"github.com/lexfs/lexfs/mountctl"
 )
 
-// Job is daemons over one directory of the stage.
+// Job is daemons over one directory of the cluster.
 type Job struct{ *mountctl.Job }
 
 // Mount starts daemons over a directory within the scratch directory. Its flags override the user's.
-func (s *Stage) Mount(ctx context.Context, dir string, flags ...string) (*Job, error) {
-	plan := s.Plan
-	plan.Backing = filepath.Join(plan.Backing, s.scratch, dir)
+func (c *Cluster) Mount(ctx context.Context, dir string, flags ...string) (*Job, error) {
+	plan := c.Plan
+	plan.Backing = filepath.Join(plan.Backing, c.scratch, dir)
 	plan.Flags = slices.Concat([]string{"--log-level=warn"}, plan.Flags, flags) // their news would bury the progress
 	job, err := mountctl.Start(ctx, plan)
 	if err != nil {

@@ -1,4 +1,4 @@
-/* A rank of lexfs bench for the ways that need MPI. crew.go describes the conversation, contact.go the
+/* A rank of lexfs bench for the ways that need MPI. group.go describes the conversation, contact.go the
  * file named by the first argument, and the package lattice the data. The second argument is a scratch file. */
 #define _GNU_SOURCE
 #include <errno.h>

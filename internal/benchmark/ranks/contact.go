@@ -1,4 +1,4 @@
-package crew
+package ranks
 
 import (
 	"errors"
@@ -6,7 +6,7 @@ import (
 	"net"
 	"os"
 
-	"github.com/lexfs/lexfs/internal/trial/lattice"
+	"github.com/lexfs/lexfs/internal/benchmark/lattice"
 )
 
 // contact is what a rank needs to begin. It travels in a file, where other users cannot see the token,

@@ -1,4 +1,4 @@
-package crew
+package ranks
 
 import (
 	"bufio"
@@ -18,9 +18,9 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"github.com/lexfs/lexfs/internal/benchmark/lattice"
+	"github.com/lexfs/lexfs/internal/benchmark/pagecache"
 	"github.com/lexfs/lexfs/internal/site"
-	"github.com/lexfs/lexfs/internal/trial/cache"
-	"github.com/lexfs/lexfs/internal/trial/lattice"
 )
 
 // Subcommand is the name under which this program must call Serve with two arguments.
@@ -119,11 +119,11 @@ func (w *worker) step(verb Verb, method Method, path string) error {
 		}
 		return nil
 	case Sync:
-		return cache.Sync(path)
+		return pagecache.Sync(path)
 	case Evict:
-		return cache.Evict(path)
+		return pagecache.Evict(path)
 	case Warm:
-		return cache.Warm(path)
+		return pagecache.Warm(path)
 	case Verify:
 		return w.verify(path)
 	}

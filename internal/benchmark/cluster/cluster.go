@@ -1,6 +1,6 @@
-// Package stage is where a benchmark runs: its nodes, real or simulated, a scratch directory that they
+// Package cluster is where a benchmark runs: its nodes, real or simulated, a scratch directory that they
 // all see, and daemons over parts of that directory.
-package stage
+package cluster
 
 import (
 	"bytes"
@@ -16,10 +16,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/lexfs/lexfs/internal/benchmark/lattice"
+	"github.com/lexfs/lexfs/internal/benchmark/ranks"
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/site"
-	"github.com/lexfs/lexfs/internal/trial/crew"
-	"github.com/lexfs/lexfs/internal/trial/lattice"
 	"github.com/lexfs/lexfs/mountctl"
 )
 
@@ -33,8 +33,8 @@ type Config struct {
 	Fallback  bool // go on without lexfs if it cannot mount
 }
 
-// Stage is a set of nodes and, once opened, a scratch directory.
-type Stage struct {
+// Cluster is a set of nodes and, once opened, a scratch directory.
+type Cluster struct {
 	Config
 	Launcher *site.Launcher // nil if all nodes are on this machine
 	Nodes    int
@@ -47,74 +47,74 @@ const nodeMark = "{node}"
 
 // New finds the nodes. Outside an allocation and without --local-nodes it simulates that many, or with
 // 0 takes this machine as the one node.
-func New(ctx context.Context, cfg Config, simulate int) (s *Stage, err error) {
-	s = &Stage{Config: cfg, listen: "127.0.0.1:0"}
-	p := &s.Plan
+func New(ctx context.Context, cfg Config, simulate int) (c *Cluster, err error) {
+	c = &Cluster{Config: cfg, listen: "127.0.0.1:0"}
+	p := &c.Plan
 	if p.LocalNodes == 0 {
-		if s.Launcher, err = site.Detect(os.Getenv, p.Launcher, p.Nodes, p.CPUs); err != nil {
+		if c.Launcher, err = site.Detect(os.Getenv, p.Launcher, p.Nodes, p.CPUs); err != nil {
 			return nil, err
 		}
 	}
-	if s.Launcher == nil {
+	if c.Launcher == nil {
 		if simulate > 0 {
 			p.LocalNodes = cmp.Or(p.LocalNodes, p.Nodes, simulate)
 		}
-		s.Nodes = max(p.LocalNodes, 1)
-	} else if err := s.findNodes(ctx); err != nil {
+		c.Nodes = max(p.LocalNodes, 1)
+	} else if err := c.findNodes(ctx); err != nil {
 		return nil, err
 	}
 	if strings.Contains(p.Backing, nodeMark) && p.LocalNodes == 0 {
 		return nil, exit.Errorf(exit.Usage, "%s has %s, which is for simulated nodes: give --local-nodes", p.Backing, nodeMark)
 	}
 	p.Backing, err = filepath.Abs(p.Backing)
-	return s, err
+	return c, err
 }
 
-func (s *Stage) findNodes(ctx context.Context) error {
-	if s.Nodes = s.Launcher.Nodes; s.Nodes == 0 { // only the user's launcher knows
+func (c *Cluster) findNodes(ctx context.Context) error {
+	if c.Nodes = c.Launcher.Nodes; c.Nodes == 0 { // only the user's launcher knows
 		const word = "lexfs-node"
-		argv := s.Launcher.Command([]string{"echo", word})
+		argv := c.Launcher.Command([]string{"echo", word})
 		cmd := exec.CommandContext(ctx, argv[0], argv[1:]...)
 		cmd.Stderr = os.Stderr
 		out, err := cmd.Output()
-		if s.Nodes = bytes.Count(out, []byte(word)); err != nil || s.Nodes == 0 {
+		if c.Nodes = bytes.Count(out, []byte(word)); err != nil || c.Nodes == 0 {
 			return exit.Errorf(exit.Unable, "--launcher does not work: %w", cmp.Or(err, errors.New("it started nothing")))
 		}
 	}
-	addr, err := site.ListenAddr(s.Listen, s.Interface)
+	addr, err := site.ListenAddr(c.Listen, c.Interface)
 	if err != nil {
 		return err
 	}
 	host, _, err := net.SplitHostPort(addr)
-	s.listen = net.JoinHostPort(host, "0") // a given port is the daemon's
+	c.listen = net.JoinHostPort(host, "0") // a given port is the daemon's
 	return err
 }
 
 // Open makes the scratch directory, and checks that every simulated node sees it.
-func (s *Stage) Open(prefix string) error {
-	for node := range s.Nodes {
-		if info, err := os.Stat(s.Path(node, "")); err != nil || !info.IsDir() {
-			return exit.Errorf(exit.Usage, "%s is not a directory: give one that all nodes see", s.Path(node, ""))
+func (c *Cluster) Open(prefix string) error {
+	for node := range c.Nodes {
+		if info, err := os.Stat(c.Path(node, "")); err != nil || !info.IsDir() {
+			return exit.Errorf(exit.Usage, "%s is not a directory: give one that all nodes see", c.Path(node, ""))
 		}
 	}
-	dir, err := os.MkdirTemp(s.Path(0, ""), prefix)
+	dir, err := os.MkdirTemp(c.Path(0, ""), prefix)
 	if err != nil {
 		return exit.Errorf(exit.Unable, "cannot make a scratch directory: %w", err)
 	}
-	s.scratch = filepath.Base(dir)
-	for node := range s.Nodes {
-		if _, err := os.Stat(s.Path(node, "")); err != nil {
-			s.Close()
-			return exit.Errorf(exit.Usage, "%s must show the same files for every node: %w", s.Plan.Backing, err)
+	c.scratch = filepath.Base(dir)
+	for node := range c.Nodes {
+		if _, err := os.Stat(c.Path(node, "")); err != nil {
+			c.Close()
+			return exit.Errorf(exit.Usage, "%s must show the same files for every node: %w", c.Plan.Backing, err)
 		}
 	}
 	return nil
 }
 
 // Close removes the scratch directory.
-func (s *Stage) Close() {
-	if err := Remove(s.Path(0, "")); err != nil {
-		s.Plan.Log.Warn().Msgf("cannot remove the scratch directory: %v", err)
+func (c *Cluster) Close() {
+	if err := Remove(c.Path(0, "")); err != nil {
+		c.Plan.Log.Warn().Msgf("cannot remove the scratch directory: %v", err)
 	}
 }
 
@@ -133,36 +133,36 @@ func Remove(dir string) error {
 }
 
 // Path is a name within the scratch directory, as a node sees it.
-func (s *Stage) Path(node int, name string) string {
-	return filepath.Join(strings.ReplaceAll(s.Plan.Backing, nodeMark, strconv.Itoa(node)), s.scratch, name)
+func (c *Cluster) Path(node int, name string) string {
+	return filepath.Join(strings.ReplaceAll(c.Plan.Backing, nodeMark, strconv.Itoa(node)), c.scratch, name)
 }
 
 // Free is the room left in the backing directory, or 0 if it will not tell.
-func (s *Stage) Free() int64 {
+func (c *Cluster) Free() int64 {
 	var fs unix.Statfs_t
-	if unix.Statfs(s.Path(0, ""), &fs) != nil {
+	if unix.Statfs(c.Path(0, ""), &fs) != nil {
 		return 0
 	}
 	return int64(fs.Bavail) * fs.Bsize
 }
 
-// Narrow is the same stage with only its first nodes.
-func (s *Stage) Narrow(nodes int) (_ *Stage, err error) {
-	narrow := *s
+// Narrow is the same cluster with only its first nodes.
+func (c *Cluster) Narrow(nodes int) (_ *Cluster, err error) {
+	narrow := *c
 	switch narrow.Nodes = nodes; {
-	case nodes == s.Nodes:
-	case s.Launcher == nil:
+	case nodes == c.Nodes:
+	case c.Launcher == nil:
 		narrow.Plan.LocalNodes, narrow.Plan.Nodes = nodes, 0
-	case s.Plan.Launcher != "" && !strings.Contains(s.Plan.Launcher, "{nodes}"):
+	case c.Plan.Launcher != "" && !strings.Contains(c.Plan.Launcher, "{nodes}"):
 		err = exit.Errorf(exit.Usage, "a scan needs {nodes} in --launcher, to use fewer of them")
 	default:
 		narrow.Plan.Nodes = nodes
-		narrow.Launcher, err = site.Detect(os.Getenv, s.Plan.Launcher, nodes, s.Plan.CPUs)
+		narrow.Launcher, err = site.Detect(os.Getenv, c.Plan.Launcher, nodes, c.Plan.CPUs)
 	}
 	return &narrow, err
 }
 
-// Crew places the ranks of a shape on the nodes.
-func (s *Stage) Crew(shape lattice.Shape) crew.Config {
-	return crew.Config{Shape: shape, Nodes: s.Nodes, Launcher: s.Launcher, Listen: s.listen, Dir: s.Path(0, "")}
+// Ranks places the ranks of a shape on the nodes.
+func (c *Cluster) Ranks(shape lattice.Shape) ranks.Config {
+	return ranks.Config{Shape: shape, Nodes: c.Nodes, Launcher: c.Launcher, Listen: c.listen, Dir: c.Path(0, "")}
 }
