@@ -10,11 +10,11 @@ import (
 	"path/filepath"
 	"runtime"
 	"runtime/debug"
-	"slices"
 	"strings"
 	"sync"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
+	"github.com/moby/sys/mountinfo"
 	"github.com/rs/zerolog"
 	"golang.org/x/sys/unix"
 
@@ -54,7 +54,7 @@ type Server struct {
 	done chan struct{}
 
 	mu      sync.Mutex
-	mountID string // empty once detached
+	mountID int // -1 once detached
 }
 
 // Mount mounts directly as root, and otherwise through fusermount3.
@@ -162,7 +162,7 @@ func (s *Server) Detach() error {
 	}
 	err := detach(s.fs.Mountpoint)
 	if err == nil {
-		s.mountID = ""
+		s.mountID = -1
 	}
 	return err
 }
@@ -246,13 +246,11 @@ func resolve(name string) (string, error) {
 }
 
 // mountedAt returns the id of the topmost mount at a resolved path, and whether lexfs made it.
-func mountedAt(mountpoint string) (id string, lexfs bool) {
-	table, _ := os.ReadFile("/proc/self/mountinfo") // without /proc nothing could have been mounted
-	escaped := strings.NewReplacer(" ", `\040`, "\t", `\011`, "\n", `\012`, `\`, `\134`).Replace(mountpoint)
-	for line := range strings.Lines(string(table)) {
-		fields := strings.Split(line, " ")
-		if dash := slices.Index(fields, "-"); dash > 4 && fields[4] == escaped {
-			id, lexfs = fields[0], fields[dash+1] == "fuse."+subtype
+func mountedAt(mountpoint string) (id int, lexfs bool) {
+	all, _ := mountinfo.GetMounts(nil) // without /proc nothing could have been mounted
+	for _, m := range all {
+		if m.Mountpoint == mountpoint {
+			id, lexfs = m.ID, m.FSType == "fuse."+subtype
 		}
 	}
 	return id, lexfs

@@ -1,12 +1,15 @@
+// Package mountctl starts and ends a lexfs job from a Go program, as `lexfs run` does: [Start] mounts on
+// every node, [Job.Command] prepares a command that uses the mount, and [Job.Stop] stores the data and
+// unmounts. The daemons are processes of the lexfs command, which must be installed.
 package mountctl
 
 import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"fmt"
 	"io"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -15,15 +18,15 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/lexfs/lexfs/internal/backing"
+	"github.com/lexfs/lexfs/internal/command"
+	"github.com/lexfs/lexfs/internal/daemon"
 	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/mounts"
 	"github.com/lexfs/lexfs/internal/report"
 	"github.com/lexfs/lexfs/internal/site"
-	"github.com/lexfs/lexfs/internal/state"
-	"github.com/lexfs/lexfs/internal/version"
-	"github.com/lexfs/lexfs/internal/wire"
 )
 
-// Plan describes a job to Start. Only Backing is required.
+// Plan describes a job to Start. Only Backing is required. The fields mean what the flags of `lexfs run` do.
 type Plan struct {
 	Backing    string // {node} in it stands for a node's index, as in Mountpoint and State
 	Mountpoint string // by default Backing itself, or a temporary directory for LocalNodes
@@ -36,7 +39,7 @@ type Plan struct {
 
 	PeerTimeout, JoinTimeout time.Duration
 
-	Binary string    // by default this program
+	Binary string    // the lexfs command; by default the one on the PATH
 	Flags  []string  // further flags of `lexfs mount`; later ones win
 	Stderr io.Writer // for the daemons' logs; by default this program's
 	Log    zerolog.Logger
@@ -50,26 +53,27 @@ type Job struct {
 	plan     Plan
 	run      string // tells this job's daemons from any others with its id
 	workDir  string
-	srun     string         // the stand-in, if the job needs one
-	launcher *site.Launcher // nil for daemons on this machine
-	children []*child       // by node, or the launcher alone
+	srun     *command.SrunStandIn // nil if the job needs none
+	launcher *site.Launcher       // nil for daemons on this machine
+	children []*child             // by node, or the launcher alone
 	undo     []func()
 	top      *backing.Dir
-	attempt  *state.Attempt
-	wire     *wire.Endpoint
+	daemons  *daemon.Supervisor
 
 	signalled, succeeded bool // what happened to the last command
 }
 
 // Start returns when every node has mounted. If it fails it leaves nothing running or mounted.
 func Start(ctx context.Context, p Plan) (*Job, error) {
-	survivePipes()
+	command.SurvivePipes()
 	j := &Job{plan: p, run: strings.ToLower(rand.Text()[:8])}
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
-	err := j.settle()
+	err := j.completePlan()
 	if err == nil {
-		err = j.standInForSrun()
+		if j.srun, err = command.NewSrunStandIn(j.plan.Binary); j.srun != nil {
+			j.undo = append(j.undo, j.srun.Remove)
+		}
 	}
 	if err == nil {
 		err = j.launch(fail)
@@ -91,15 +95,14 @@ func Start(ctx context.Context, p Plan) (*Job, error) {
 	return j, nil
 }
 
-// settle fills in the plan, and refuses what can be seen to be wrong from here.
-func (j *Job) settle() (err error) {
+// completePlan fills in the plan, and refuses what can be seen to be wrong from here.
+func (j *Job) completePlan() (err error) {
 	p := &j.plan
-	p.PeerTimeout, p.JoinTimeout = cmp.Or(p.PeerTimeout, DefaultPeerTimeout), cmp.Or(p.JoinTimeout, DefaultJoinTimeout)
-	if p.Binary == "" {
-		if p.Binary, err = os.Executable(); err != nil {
-			return err
-		}
+	p.PeerTimeout, p.JoinTimeout = cmp.Or(p.PeerTimeout, daemon.DefaultPeerTimeout), cmp.Or(p.JoinTimeout, daemon.DefaultJoinTimeout)
+	if p.Binary, err = exec.LookPath(cmp.Or(p.Binary, "lexfs")); err != nil {
+		return exit.Errorf(exit.Unable, "cannot find the lexfs command: %w", err)
 	}
+	p.Binary = mounts.Absolute(p.Binary)
 	if p.LocalNodes == 0 {
 		if j.launcher, err = site.Detect(os.Getenv, p.Launcher, p.Nodes, p.CPUs); err != nil {
 			return err
@@ -119,19 +122,19 @@ func (j *Job) settle() (err error) {
 	// The suffix lets two runs share an allocation.
 	p.Job = cmp.Or(p.Job, allocation+"-"+j.run)
 
-	if err := uncover("the backing directory", forNode(p.Backing, 0), p.Log); err != nil {
+	if err := mounts.Uncover("the backing directory", mounts.ForNode(p.Backing, 0), p.Log); err != nil {
 		return err
 	}
-	p.Backing, p.State = resolve(p.Backing), resolve(cmp.Or(p.State, p.Backing))
-	if j.top, err = openDir("the state directory", forNode(p.State, 0), backing.Options{}, p.Log); err != nil {
+	p.Backing, p.State = mounts.Resolve(p.Backing), mounts.Resolve(cmp.Or(p.State, p.Backing))
+	if j.top, err = mounts.OpenDir("the state directory", mounts.ForNode(p.State, 0), backing.Options{}, p.Log); err != nil {
 		return err
 	}
 	j.undo = append(j.undo, func() { _ = j.top.Close() })
 	j.workDir, _ = os.Getwd() // a command can start in a directory that has no name
-	return j.settleMountpoint()
+	return j.chooseMountpoint()
 }
 
-func (j *Job) settleMountpoint() (err error) {
+func (j *Job) chooseMountpoint() (err error) {
 	p := &j.plan
 	if p.Mountpoint == "" && p.LocalNodes > 0 {
 		if p.Mountpoint, err = os.MkdirTemp("", "lexfs-"); err != nil {
@@ -140,15 +143,15 @@ func (j *Job) settleMountpoint() (err error) {
 		temporary := p.Mountpoint
 		j.undo = append(j.undo, func() { _ = os.Remove(temporary) }) // never RemoveAll: a mount may be left in it
 	}
-	p.Mountpoint = resolve(cmp.Or(p.Mountpoint, p.Backing))
-	if p.LocalNodes > 0 && !strings.Contains(p.Mountpoint, nodeMark) {
-		p.Mountpoint = filepath.Join(p.Mountpoint, nodeMark)
+	p.Mountpoint = mounts.Resolve(cmp.Or(p.Mountpoint, p.Backing))
+	if p.LocalNodes > 0 && !strings.Contains(p.Mountpoint, mounts.NodeMark) {
+		p.Mountpoint = filepath.Join(p.Mountpoint, mounts.NodeMark)
 	}
 	// Made here, the directories can be removed even if their daemons are killed.
 	for node := 0; j.launcher == nil && node < p.Nodes && err == nil; node++ {
 		var remove func()
-		if err = clearStale(forNode(p.Mountpoint, node), p.Log); err == nil {
-			remove, err = makeMountpoint(forNode(p.Mountpoint, node))
+		if err = mounts.ClearStale(mounts.ForNode(p.Mountpoint, node), p.Log); err == nil {
+			remove, err = mounts.MakeMountpoint(mounts.ForNode(p.Mountpoint, node))
 			j.undo = append(j.undo, remove)
 		}
 	}
@@ -158,51 +161,27 @@ func (j *Job) settleMountpoint() (err error) {
 // connect finds the job as a daemon would, and waits for its mounts.
 func (j *Job) connect(ctx context.Context) error {
 	p := &j.plan
-	// Node 0's own clock starts later, and its message says more.
+	// Once node 0 is up, its own time-out should come first, because its message names the missing nodes.
 	ctx, cancel := context.WithTimeoutCause(ctx, 2*p.JoinTimeout+p.PeerTimeout, j.neverMounted())
 	defer cancel()
 	looking, cancel := context.WithTimeoutCause(ctx, p.JoinTimeout, j.neverMounted())
 	defer cancel()
-	o, err := awaitOffer(looking, j.top, p.Job, j.run)
+	var err error
+	if j.daemons, err = daemon.FindJob(looking, j.top, p.Job, j.run); err != nil {
+		return err
+	}
+	self, _ := os.Executable()
+	hosts, err := j.daemons.Connect(ctx, p.PeerTimeout, self == p.Binary, p.Log)
 	if err != nil {
 		return err
 	}
-	j.attempt = o.Attempt
-	j.undo = append(j.undo, func() { _ = o.Close() })
-	j.wire, err = wire.Listen(wire.Config{
-		Job: p.Job, Node: wire.Supervisor, Nodes: o.Nodes, Secret: o.Secret, Version: j.version(o), Encrypt: o.Terms[termEncrypt] == "true",
-		PeerTimeout: p.PeerTimeout, Log: p.Log,
-	})
-	if err != nil {
-		return err
+	for node := range hosts {
+		j.Mounts = append(j.Mounts, mounts.ForNode(p.Mountpoint, node))
 	}
-	j.wire.Leaving() // the daemons log deaths, and the verdict names them
-	j.wire.SetPeer(0, o.Addr)
-	stop := context.AfterFunc(ctx, func() { _ = j.wire.Close() })
-	addrs, err := methodJoin.Call(j.wire, 0, "")
-	for node, addr := range addrs {
-		j.wire.SetPeer(node, addr)
-		j.Mounts = append(j.Mounts, forNode(p.Mountpoint, node))
-	}
-	hosts, errs := askAll(j.wire, len(addrs), methodReady, none{})
-	if !stop() {
-		return context.Cause(ctx)
-	}
-	if err = cmp.Or(append([]error{err}, errs...)...); err != nil {
-		return err
-	}
-	if j.Dir = j.Mounts[max(slices.Index(hosts, hostname()), 0)]; p.LocalNodes > 0 && filepath.Base(p.Mountpoint) == nodeMark {
+	if j.Dir = j.Mounts[max(slices.Index(hosts, site.Hostname()), 0)]; p.LocalNodes > 0 && filepath.Base(p.Mountpoint) == mounts.NodeMark {
 		j.Dir = filepath.Dir(j.Dir)
 	}
 	return nil
-}
-
-// version is the daemons' own when the caller has chosen their program.
-func (j *Job) version(o *offer) string {
-	if self, _ := os.Executable(); self != j.plan.Binary {
-		return o.Terms[termVersion]
-	}
-	return version.String()
 }
 
 func (j *Job) neverMounted() error {
@@ -215,57 +194,29 @@ func (j *Job) neverMounted() error {
 }
 
 // Sync makes all of the job's data durable.
-func (j *Job) Sync() error {
-	v, err := methodSync.Call(j.wire, 0, none{})
-	v.addError(0, err)
-	return v.err()
-}
+func (j *Job) Sync() error { return j.daemons.Sync() }
 
-// Status returns a snapshot of every live daemon.
-func (j *Job) Status() []report.Node { return gatherStatus(j.wire, len(j.Mounts)) }
+// Status returns a snapshot of every live daemon. Its fields are those of `lexfs status --json`.
+func (j *Job) Status() []report.Node { return j.daemons.Status() }
 
-// Stop ends the job and returns the last snapshot of every daemon that lived to the end. The error is nil
-// only if everything written is stored.
+// Stop stores the job's data, unmounts, and returns the last snapshot of every daemon that lived to the end.
+// The error is nil only if everything written is stored.
 func (j *Job) Stop() ([]report.Node, error) {
-	nodes := len(j.Mounts)
-	alarmed, _ := askAll(j.wire, nodes, methodEnded, none{}) // deaths show in the verdict
-	if j.succeeded && (j.signalled || slices.Contains(alarmed, true)) {
-		askAll(j.wire, nodes, methodForgive, none{}) // failing leaves the files suspect
-	}
-	farewells, errs := askAll(j.wire, nodes, methodLeave, none{})
-	var statuses []report.Node
-	var v verdict
-	for node, f := range farewells {
-		if errs[node] == nil {
-			statuses = append(statuses, f.Status)
-			v.merge(f.Verdict)
-		}
-	}
-	// A verdict from any node covers them all.
-	if statuses == nil {
-		for node := range nodes {
-			v.Dead = append(v.Dead, node)
-		}
-		v.addRecords(j.attempt.Records())
-		v.addError(0, fmt.Errorf("no daemon saw the end of the job: %w", errs[0]))
-	}
-	j.reap(v.Dead)
+	nodes, dead, err := j.daemons.Stop(j.succeeded, j.signalled)
+	j.reap(dead)
 	j.clearUp()
-	return statuses, v.err()
+	return nodes, err
 }
 
 // clearUp removes what the daemons could not, once they have gone.
 func (j *Job) clearUp() {
-	if j.wire != nil {
-		_ = j.wire.Close() // it reports nothing
+	if j.daemons != nil {
+		j.daemons.Close()
 	}
-	for node := range max(j.plan.Nodes, len(j.Mounts)) * min(len(j.children), 1) {
-		if err := clearStale(forNode(j.plan.Mountpoint, node), zerolog.Nop()); err != nil {
+	for node := 0; len(j.children) > 0 && node < max(j.plan.Nodes, len(j.Mounts)); node++ {
+		if err := mounts.ClearStale(mounts.ForNode(j.plan.Mountpoint, node), zerolog.Nop()); err != nil {
 			j.plan.Log.Warn().Err(err).Send()
 		}
-	}
-	if j.attempt != nil {
-		j.attempt.Remove()
 	}
 	for _, undo := range slices.Backward(j.undo) {
 		undo()

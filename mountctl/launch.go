@@ -27,9 +27,9 @@ const (
 
 // A child is a daemon on this machine, or the launcher of them all.
 type child struct {
-	cmd      *exec.Cmd
-	lifeline io.Closer
-	exited   chan struct{}
+	cmd    *exec.Cmd
+	input  io.Closer // daemons leave when it is closed
+	exited chan struct{}
 }
 
 func (j *Job) daemonArgs() []string {
@@ -83,12 +83,12 @@ func (j *Job) spawn(name string, args []string, fail context.CancelCauseFunc) er
 	} else if j.plan.CPUs > 0 {
 		cmd.Env = append(cmd.Env, "GOMAXPROCS="+strconv.Itoa(j.plan.CPUs))
 	}
-	stdin, lifeline, err := os.Pipe()
+	stdin, input, err := os.Pipe()
 	if err == nil {
 		defer stdin.Close()
-		j.undo = append(j.undo, func() { _ = lifeline.Close() }) // abort may have
+		j.undo = append(j.undo, func() { _ = input.Close() }) // abort may have closed it
 		cmd.Stdin = stdin
-		_, err = lifeline.WriteString("\n")
+		_, err = input.WriteString("\n")
 	}
 	if err == nil {
 		err = cmd.Start()
@@ -96,7 +96,7 @@ func (j *Job) spawn(name string, args []string, fail context.CancelCauseFunc) er
 	if err != nil {
 		return exit.Errorf(exit.Unable, "cannot start %s: %w", name, err)
 	}
-	c := &child{cmd, lifeline, make(chan struct{})}
+	c := &child{cmd, input, make(chan struct{})}
 	j.children = append(j.children, c)
 	go func() {
 		_ = cmd.Wait() // the status is in ProcessState
@@ -122,10 +122,7 @@ func (j *Job) watchChildren() {
 	if j.launcher != nil {
 		return
 	}
-	j.wire.OnDead(func(node int) { j.children[node].signal(syscall.SIGKILL) })
-	for node := range j.children {
-		j.wire.Watch(node)
-	}
+	j.daemons.OnDead(func(node int) { j.children[node].signal(syscall.SIGKILL) })
 }
 
 func (c *child) signal(sig syscall.Signal) {
@@ -153,18 +150,18 @@ func (j *Job) awaitChildren(limit time.Duration) bool {
 	return true
 }
 
-// endChildren waits, then asks, then insists.
-func (j *Job) endChildren(patience time.Duration) {
+// endChildren waits for the children, and sends SIGTERM and then SIGKILL to those that stay.
+func (j *Job) endChildren(limit time.Duration) {
 	for _, sig := range []syscall.Signal{syscall.SIGTERM, syscall.SIGKILL} {
-		if j.awaitChildren(patience) {
+		if j.awaitChildren(limit) {
 			return
 		}
 		for _, c := range j.children {
 			c.signal(sig)
 		}
-		patience = j.plan.PeerTimeout
+		limit = j.plan.PeerTimeout
 	}
-	if !j.awaitChildren(patience) {
+	if !j.awaitChildren(limit) {
 		j.plan.Log.Warn().Msg("a daemon outlives SIGKILL; it is probably waiting for the backing filesystem")
 	}
 }
@@ -184,7 +181,7 @@ func (j *Job) reap(dead []int) {
 // abort ends a job that has not started.
 func (j *Job) abort() {
 	for _, c := range j.children {
-		_ = c.lifeline.Close() // it may have exited
+		_ = c.input.Close() // it may have exited
 	}
 	j.endChildren(abortGrace)
 	j.clearUp()

@@ -13,7 +13,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/check"
-	"github.com/lexfs/lexfs/mountctl"
+	"github.com/lexfs/lexfs/internal/daemon"
+	"github.com/lexfs/lexfs/internal/mounts"
 )
 
 func init() { commands = append(commands, newCheck) }
@@ -46,13 +47,13 @@ With --latest, print only the path of the newest good file that matches, or exit
 		},
 		RunE: func(cmd *cobra.Command, args []string) error {
 			progress := newProgressLine(cmd, "checked")
-			o.Progress, o.Log, o.Ask = progress.update, logger(cmd), mountctl.Check
+			o.Progress, o.Log, o.Ask = progress.update, logger(cmd), daemon.Check
 			places := args
 			if len(places) == 0 {
 				places = []string{latest}
 			}
 			for _, path := range places {
-				if err := mountctl.Reveal(path, o.Log); err != nil {
+				if err := mounts.PrepareCheck(path, o.Log); err != nil {
 					return err
 				}
 			}

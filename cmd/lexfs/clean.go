@@ -9,9 +9,10 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/mounts"
+	"github.com/lexfs/lexfs/internal/report"
 	"github.com/lexfs/lexfs/internal/size"
 	"github.com/lexfs/lexfs/internal/state"
-	"github.com/lexfs/lexfs/mountctl"
 )
 
 func init() { commands = append(commands, newClean) }
@@ -26,7 +27,7 @@ func newClean() *cobra.Command {
 touches a live job's, and it keeps the record of a damaged file for as long as that file exists.`,
 		Args: arguments("BACKING"),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			sweep, err := mountctl.Clean(args[0], stateDir, dryRun, logger(cmd))
+			sweep, err := mounts.Clean(args[0], stateDir, dryRun, logger(cmd))
 			if sweep.Removed == nil {
 				return err
 			}
@@ -56,10 +57,10 @@ func describeSweep(s state.Sweep, dryRun bool) string {
 	}
 	var b strings.Builder
 	for _, name := range s.Removed {
-		fmt.Fprintf(&b, "%s %s\n", removed, mountctl.Printable(name))
+		fmt.Fprintf(&b, "%s %s\n", removed, report.Printable(name))
 	}
 	for _, k := range s.Kept {
-		fmt.Fprintf(&b, "kept %s: %s\n", mountctl.Printable(k.Path), mountctl.Printable(k.Reason))
+		fmt.Fprintf(&b, "kept %s: %s\n", report.Printable(k.Path), report.Printable(k.Reason))
 	}
 	switch {
 	case s.Freed > 0:

@@ -10,16 +10,16 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
+	"github.com/lexfs/lexfs/internal/daemon"
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/site"
 	"github.com/lexfs/lexfs/internal/size"
-	"github.com/lexfs/lexfs/mountctl"
 )
 
 // daemonFlags are those of mount. The commands that start daemons take them too, and pass them on.
 type daemonFlags struct {
 	set       *pflag.FlagSet
-	config    mountctl.Config
+	config    daemon.Config
 	rulesFile string
 	metrics   string
 	pprof     bool
@@ -27,8 +27,8 @@ type daemonFlags struct {
 
 func (f *daemonFlags) add(cmd *cobra.Command) {
 	c := &f.config
-	c.Extent, c.Placement, c.Consistency, c.Drain = mountctl.DefaultExtent, "striped", "posix", "close"
-	c.PeerTimeout, c.JoinTimeout = mountctl.DefaultPeerTimeout, mountctl.DefaultJoinTimeout
+	c.Extent, c.Placement, c.Consistency, c.Drain = daemon.DefaultExtent, "striped", "posix", "close"
+	c.PeerTimeout, c.JoinTimeout = daemon.DefaultPeerTimeout, daemon.DefaultJoinTimeout
 
 	f.set = pflag.NewFlagSet("daemon", pflag.ContinueOnError)
 	s := f.set
@@ -58,7 +58,7 @@ func (f *daemonFlags) add(cmd *cobra.Command) {
 }
 
 // daemon returns what the flags say, but for who the daemon is.
-func (f *daemonFlags) daemon(cmd *cobra.Command) (c mountctl.Config, err error) {
+func (f *daemonFlags) daemon(cmd *cobra.Command) (c daemon.Config, err error) {
 	c = f.config
 	c.Log = logger(cmd)
 	if !cmd.Flags().Changed("memory") {

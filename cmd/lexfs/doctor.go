@@ -9,10 +9,10 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/lexfs/lexfs/internal/command"
 	"github.com/lexfs/lexfs/internal/doctor"
 	"github.com/lexfs/lexfs/internal/exit"
-	"github.com/lexfs/lexfs/internal/site"
-	"github.com/lexfs/lexfs/mountctl"
+	"github.com/lexfs/lexfs/internal/mounts"
 )
 
 func init() { commands = append(commands, newDoctor) }
@@ -35,7 +35,7 @@ Warnings alone exit 0; a failure exits 3.`,
 			if err != nil {
 				return err
 			}
-			if info, err := os.Stat(backing); err != nil && !site.Stale(backing) {
+			if info, err := os.Stat(backing); err != nil && !mounts.Stale(backing) {
 				return exit.Errorf(exit.Usage, "%w: name the directory that the job writes to, and create it first", err)
 			} else if err == nil && !info.IsDir() {
 				return exit.Errorf(exit.Usage, "%q is not a directory: name the directory that the job writes to", backing)
@@ -56,7 +56,7 @@ Warnings alone exit 0; a failure exits 3.`,
 }
 
 func examine(cmd *cobra.Command, o doctor.Options, asJSON bool) error {
-	ctx, stop := signal.NotifyContext(cmd.Context(), mountctl.StopSignals...)
+	ctx, stop := signal.NotifyContext(cmd.Context(), command.StopSignals...)
 	defer stop()
 	var findings []doctor.Finding
 	var failed []string

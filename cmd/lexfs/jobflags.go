@@ -13,6 +13,7 @@ import (
 
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
 	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/mounts"
 	"github.com/lexfs/lexfs/internal/preload"
 	"github.com/lexfs/lexfs/mountctl"
 )
@@ -62,12 +63,15 @@ func (f *jobFlags) plan(cmd *cobra.Command, backing string) (mountctl.Plan, *rul
 		return p, nil, exit.Errorf(exit.Usage,
 			"--fallback direct cannot go with rules that define an array: without lexfs, each block would land as a file of its own")
 	}
+	if p.Binary, err = os.Executable(); err != nil {
+		return p, nil, exit.Errorf(exit.Unable, "%w", err)
+	}
 	c.Job, c.Nodes = cmp.Or(c.Job, "unnamed"), max(c.Nodes, f.localNodes, 1)
 	if err := c.Check(); err != nil {
 		return p, nil, err
 	}
 	if f.rulesFile != "" {
-		f.rulesFile = mountctl.Absolute(f.rulesFile) // launchers may start elsewhere
+		f.rulesFile = mounts.Absolute(f.rulesFile) // launchers may start elsewhere
 		if real, err := filepath.EvalSymlinks(f.rulesFile); err == nil {
 			f.rulesFile = real // /dev/stdin is another file in each process
 		}

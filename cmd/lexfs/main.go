@@ -14,8 +14,8 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
+	"github.com/lexfs/lexfs/internal/command"
 	"github.com/lexfs/lexfs/internal/exit"
-	"github.com/lexfs/lexfs/mountctl"
 )
 
 // commands has an entry from each command's file.
@@ -28,7 +28,7 @@ func (q quietExit) Error() string { return fmt.Sprintf("exit status %d", int(q))
 
 func main() {
 	if filepath.Base(os.Args[0]) == "srun" {
-		err := mountctl.Srun(os.Args[1:])
+		err := command.Srun(os.Args[1:])
 		fmt.Fprintln(os.Stderr, "lexfs:", err)
 		os.Exit(exit.Code(err))
 	}
@@ -88,8 +88,8 @@ Exit status: 0 all well; 1 data was lost, is incomplete or differs; 2 wrong usag
 	}
 	root.PersistentFlags().Var(oneOf(new("info"), "debug", "info", "warn", "error"), "log-level", "the least severe messages to log")
 	allowEnv(root.PersistentFlags())
-	for _, command := range commands {
-		root.AddCommand(command())
+	for _, newCommand := range commands {
+		root.AddCommand(newCommand())
 	}
 	return root
 }

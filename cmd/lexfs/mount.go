@@ -11,10 +11,10 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/lexfs/lexfs/internal/daemon"
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/report"
 	"github.com/lexfs/lexfs/internal/site"
-	"github.com/lexfs/lexfs/mountctl"
 )
 
 func init() { commands = append(commands, newMount) }
@@ -42,7 +42,7 @@ only if everything that the job wrote is stored. Each flag is also a variable: -
 			if err := identify(&c, cmd.Flags().Changed, nodelist); err != nil {
 				return err
 			}
-			d, err := mountctl.NewDaemon(c)
+			d, err := daemon.New(c)
 			if err != nil {
 				return err
 			}
@@ -71,7 +71,7 @@ only if everything that the job wrote is stored. Each flag is also a variable: -
 }
 
 // identify takes from the host list, and then from the launcher, what the flags leave out.
-func identify(c *mountctl.Config, given func(flag string) bool, nodelist string) error {
+func identify(c *daemon.Config, given func(flag string) bool, nodelist string) error {
 	id, launched := site.Identify(os.Getenv)
 	if !launched {
 		id = site.Identity{Job: os.Getenv("SLURM_JOB_ID"), Node: -1}

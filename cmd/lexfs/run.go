@@ -11,6 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/lexfs/lexfs/internal/command"
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/report"
 	"github.com/lexfs/lexfs/mountctl"
@@ -46,9 +47,9 @@ they serve on until CMD ends.`,
 	return cmd
 }
 
-func (f *jobFlags) run(cmd *cobra.Command, backing string, command []string) error {
+func (f *jobFlags) run(cmd *cobra.Command, backing string, argv []string) error {
 	// Held to the end, so that no signal can cut short the storing of the job's data.
-	ctx, stop := signal.NotifyContext(cmd.Context(), mountctl.StopSignals...)
+	ctx, stop := signal.NotifyContext(cmd.Context(), command.StopSignals...)
 	defer stop()
 	plan, rules, err := f.plan(cmd, backing)
 	if err != nil {
@@ -63,7 +64,7 @@ func (f *jobFlags) run(cmd *cobra.Command, backing string, command []string) err
 		if f.fallback != "direct" || exit.Code(err) != exit.Unable || ctx.Err() != nil {
 			return err
 		}
-		return f.runDirect(backing, command, err)
+		return f.runDirect(backing, argv, err)
 	}
 	if rules != nil {
 		for _, array := range rules.Arrays {
@@ -75,7 +76,7 @@ func (f *jobFlags) run(cmd *cobra.Command, backing string, command []string) err
 	if err = context.Cause(ctx); err != nil {
 		err = exit.Errorf(status, "the command was not started: %w", err)
 	} else {
-		status, err = job.Run(withStdio(job.Command(command, env...)))
+		status, err = job.Run(withStdio(job.Command(argv, env...)))
 	}
 	stored := showWait(cmd, "storing the job's data")
 	nodes, lost := job.Stop()
@@ -106,14 +107,14 @@ func withStdio(c *exec.Cmd) *exec.Cmd {
 	return c
 }
 
-func (f *jobFlags) runDirect(backing string, command []string, why error) error {
+func (f *jobFlags) runDirect(backing string, argv []string, why error) error {
 	f.log.Warn().Err(why).Msg("cannot mount; running the command directly on the backing directory")
-	dir, remove, err := mountctl.StandIn(backing, f.localNodes)
+	dir, remove, err := command.DirectDir(backing, f.localNodes)
 	if err != nil {
 		return errors.Join(why, err)
 	}
 	defer remove()
-	status, err := mountctl.RunDirect(withStdio(mountctl.Direct(dir, command)), f.log)
+	status, err := command.Run(withStdio(command.New(dir, argv)), f.log, func() {})
 	if err == nil && status != exit.OK {
 		return quietExit(status)
 	}

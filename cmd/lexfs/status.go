@@ -11,9 +11,9 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
+	"github.com/lexfs/lexfs/internal/daemon"
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/report"
-	"github.com/lexfs/lexfs/mountctl"
 )
 
 func init() { commands = append(commands, newStatus) }
@@ -43,7 +43,7 @@ Exits 1 if a file has failed or a node does not answer.`,
 }
 
 func (f statusFlags) run(cmd *cobra.Command, mountpoint string) error {
-	now, err := mountctl.Status(mountpoint)
+	now, err := daemon.Status(mountpoint)
 	if err != nil {
 		return err
 	}
@@ -61,7 +61,7 @@ func (f statusFlags) run(cmd *cobra.Command, mountpoint string) error {
 			return health(now)
 		case <-time.After(time.Duration(f.interval)):
 		}
-		next, err := mountctl.Status(mountpoint)
+		next, err := daemon.Status(mountpoint)
 		if err != nil {
 			return watchEnded(mountpoint, now, err)
 		}
@@ -90,7 +90,7 @@ func (f statusFlags) print(cmd *cobra.Command, now, before []report.Node) error 
 
 // watchEnded tells the end of a job from the death of its daemon, which leaves the mount behind.
 func watchEnded(mountpoint string, last []report.Node, err error) error {
-	if _, again := mountctl.Status(mountpoint); exit.Code(again) != exit.Usage {
+	if _, again := daemon.Status(mountpoint); exit.Code(again) != exit.Usage {
 		return err
 	}
 	if len(report.Sum(last).Failures) > 0 {

@@ -3,7 +3,7 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/lexfs/lexfs/mountctl"
+	"github.com/lexfs/lexfs/internal/daemon"
 )
 
 func init() { commands = append(commands, newUnmount) }
@@ -19,7 +19,7 @@ calls them interrupted.
 
 Exits 1 if data was lost. A dead daemon's mount is removed too, with status 1.`,
 		Args: arguments("MOUNTPOINT"),
-		RunE: storing(mountctl.Unmount),
+		RunE: storing(daemon.Unmount),
 	}
 	cmd.Flags().Bool("json", false, "print the outcome as one JSON object")
 	return cmd

@@ -5,13 +5,15 @@ import (
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/internal/backing/lustre"
 )
 
 // coherentTypes are the filesystems whose cached pages never outlive another node's write: local ones,
 // Lustre and GPFS. Dropping their pages would only make warm reads cold.
 var coherentTypes = []uint32{
 	unix.EXT4_SUPER_MAGIC, unix.XFS_SUPER_MAGIC, unix.BTRFS_SUPER_MAGIC, unix.TMPFS_MAGIC, unix.OVERLAYFS_SUPER_MAGIC,
-	0x0BD00BD0, 0x47504653,
+	lustre.SuperMagic, 0x47504653,
 }
 
 // typeOf returns the magic number of a descriptor's filesystem, or 0.

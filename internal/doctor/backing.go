@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/internal/backing/lustre"
-	"github.com/lexfs/lexfs/internal/site"
+	"github.com/lexfs/lexfs/internal/mounts"
 	"github.com/lexfs/lexfs/internal/size"
 )
 
@@ -20,7 +20,7 @@ var filesystems = map[uint32]struct {
 	name  string
 	local bool
 }{
-	0x0bd00bd0:                 {"Lustre", false},
+	lustre.SuperMagic:          {"Lustre", false},
 	0x47504653:                 {"GPFS", false},
 	0x19830326:                 {"BeeGFS", false},
 	unix.CEPH_SUPER_MAGIC:      {"CephFS", false},
@@ -35,7 +35,7 @@ var filesystems = map[uint32]struct {
 }
 
 func (e *exam) backing(context.Context) {
-	if site.Stale(e.Backing) {
+	if mounts.Stale(e.Backing) {
 		e.fail(fmt.Sprintf("%q is the mount of a daemon that has died", e.Backing),
 			"Remove it with fusermount3 -uz, as lexfs run would, and then see what was lost with lexfs check")
 		return
@@ -94,7 +94,7 @@ func (e *exam) striping(context.Context) {
 		s.Nodes = max(e.launcher.Nodes, 1)
 	}
 	switch found, advice, err := lustre.Describe(e.Backing, s); {
-	case site.Stale(e.Backing):
+	case mounts.Stale(e.Backing):
 	case errors.Is(err, lustre.ErrNotLustre):
 		e.ok("not Lustre, so extents are dealt round the nodes and no layout is set")
 	case err != nil:

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/lexfs/lexfs/internal/daemon"
 	"github.com/lexfs/lexfs/internal/site"
 	"github.com/lexfs/lexfs/mountctl"
 )
@@ -34,7 +35,7 @@ type Finding struct {
 // Options are the settings that the job will have.
 type Options struct {
 	mountctl.Plan // its Backing is an existing directory, or a dead daemon's mount
-	Daemon        mountctl.Config
+	Daemon        daemon.Config
 	MPI           bool
 	MPICC         string
 }

@@ -4,11 +4,12 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
-	"strings"
 	"sync"
 	"testing"
 
+	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 )
 
@@ -149,14 +150,8 @@ func (j *Job) Wait() []Result {
 
 // Mounted reports whether something is mounted at dir, without touching it.
 func Mounted(dir string) bool {
-	table, err := os.ReadFile("/proc/self/mountinfo")
-	escaped := strings.NewReplacer(" ", `\040`, "\t", `\011`, "\n", `\012`, `\`, `\134`).Replace(dir)
-	for line := range strings.Lines(string(table)) {
-		if fields := strings.Split(line, " "); err == nil && len(fields) > 4 && fields[4] == escaped {
-			return true
-		}
-	}
-	return false
+	all, _ := mountinfo.GetMounts(nil) // without /proc nothing could have been mounted
+	return slices.ContainsFunc(all, func(m *mountinfo.Info) bool { return m.Mountpoint == dir })
 }
 
 // ForceUnmount removes what a killed daemon left at dir, if anything.

@@ -114,7 +114,7 @@ func binary(t testing.TB, build func() (string, error)) string {
 
 func build(race bool) (string, error) {
 	// Looking at the sources makes them inputs of the test, so that "go test" reuses no stale result.
-	for _, dir := range []string{"cmd", "internal"} {
+	for _, dir := range []string{"bench", "cmd", "fusefs", "internal", "layout", "mountctl", "shuffle"} {
 		err := filepath.WalkDir(filepath.Join(root, dir), func(path string, _ fs.DirEntry, _ error) error {
 			_, err := os.Lstat(path)
 			return err

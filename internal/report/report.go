@@ -144,8 +144,8 @@ func (f *File) span() time.Duration {
 	return f.Last.Sub(f.First)
 }
 
-// plain quotes a user's text if it could break a line or drive the terminal.
-func plain(text string) string {
+// Printable quotes a user's text if it could break a line or drive the terminal.
+func Printable(text string) string {
 	if !utf8.ValidString(text) || strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsPrint(r) }) {
 		return strconv.Quote(text)
 	}

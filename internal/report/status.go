@@ -17,7 +17,7 @@ const statusFiles = 10
 func Status(w io.Writer, now, before []Node) {
 	job := Sum(now)
 	fmt.Fprintf(w, "job %s: %d of %d nodes up, memory %s of %s\n\n",
-		plain(job.Job), len(job.Peers), job.Nodes, size.Format(job.MemoryUsed), size.Format(job.Memory))
+		Printable(job.Job), len(job.Peers), job.Nodes, size.Format(job.MemoryUsed), size.Format(job.Memory))
 	peerTable(w, job, before)
 	fmt.Fprintf(w, "\nwrites: %s\nreads:  %s\ntime:   %s\n", writes(job.Total), reads(job.Total), stages(job.Total))
 
@@ -30,18 +30,18 @@ func Status(w io.Writer, now, before []Node) {
 	}
 	for _, f := range job.Files[hidden:] {
 		if f.WritesIn+f.Reads == 0 {
-			fmt.Fprintf(w, "%s: not yet read or written\n", plain(f.Path))
+			fmt.Fprintf(w, "%s: not yet read or written\n", Printable(f.Path))
 		} else {
 			fmt.Fprintln(w, f.line())
 		}
 	}
 	for _, n := range job.Peers {
 		for _, warning := range n.Warnings {
-			fmt.Fprintf(w, "warning on node %d: %s\n", n.Node, plain(warning))
+			fmt.Fprintf(w, "warning on node %d: %s\n", n.Node, Printable(warning))
 		}
 	}
 	for _, f := range job.Failures {
-		fmt.Fprintf(w, "FAILED %s on node %d: %s\n", plain(f.Path), f.Node, plain(f.Cause))
+		fmt.Fprintf(w, "FAILED %s on node %d: %s\n", Printable(f.Path), f.Node, Printable(f.Cause))
 	}
 }
 
@@ -55,7 +55,7 @@ func peerTable(w io.Writer, job Job, before []Node) {
 	for _, n := range job.Peers {
 		then := earlier[n.Node]
 		elapsed, a, b := n.Uptime-then.Uptime, then.Shuffle.Total, n.Shuffle.Total
-		fmt.Fprintf(table, "%d\t%s\t%s\t%s\t%d\t%s\t%s\t%s\t%s\n", n.Node, plain(n.Host), plain(n.Addr),
+		fmt.Fprintf(table, "%d\t%s\t%s\t%s\t%d\t%s\t%s\t%s\t%s\n", n.Node, Printable(n.Host), Printable(n.Addr),
 			n.Uptime.Round(time.Second), n.Shuffle.OpenFiles, size.Format(n.Shuffle.MemoryUsed),
 			rate(b.BytesIn-a.BytesIn, elapsed), rate(b.BytesOut-a.BytesOut, elapsed), rate(b.BytesRead-a.BytesRead, elapsed))
 	}

@@ -5,6 +5,7 @@ package site
 
 import (
 	"cmp"
+	"os"
 	"strconv"
 	"strings"
 )
@@ -110,4 +111,10 @@ func jobName(id string) string {
 		}
 		return '-'
 	}, id)
+}
+
+// Hostname names this machine in messages. It is empty if the kernel does not tell.
+func Hostname() string {
+	name, _ := os.Hostname()
+	return name
 }

@@ -3,7 +3,7 @@
 //
 //	.lexfs-JOB/            mode 0700
 //	    ATTEMPT/           a requeued job has the same id, so each attempt has its own directory
-//	        invitation     node 0's address and the job's secret, while the job lasts
+//	        invitation     the rendezvous: node 0's address and the job's secret, while the job lasts
 //	        journal.NODE   who that daemon is, and the files in flight whose home it is
 //	        emptied.ID     a later attempt has emptied this file, so the records of it no longer apply
 //
@@ -30,7 +30,7 @@ const (
 	format = 1
 
 	jobPrefix      = ".lexfs-"
-	invitationName = "invitation"
+	rendezvousName = "invitation"
 	journalPrefix  = "journal."
 	emptiedPrefix  = "emptied."
 	draftPrefix    = "draft." // a file that is about to take one of the names above
@@ -49,8 +49,8 @@ type Attempt struct {
 	top, dir *backing.Dir
 }
 
-// Invitation is what a daemon needs to join an attempt.
-type Invitation struct {
+// Rendezvous is what node 0 publishes so that other daemons can join its attempt.
+type Rendezvous struct {
 	Format int               `json:"format"`
 	Job    string            `json:"job"`
 	Nodes  int               `json:"nodes"`
@@ -186,30 +186,30 @@ func (a *Attempt) Path() string { return a.dir.Path() }
 // Close closes the directory and leaves it on disk.
 func (a *Attempt) Close() error { return a.dir.Close() }
 
-// Invite publishes the invitation, whole or not at all.
-func (a *Attempt) Invite(inv Invitation) error {
+// Publish writes the rendezvous, whole or not at all.
+func (a *Attempt) Publish(inv Rendezvous) error {
 	inv.Format, inv.Job, inv.Leader = format, a.job, self()
 	text, err := json.Marshal(inv)
 	if err != nil {
 		return err
 	}
-	f, err := a.dir.Open(draftPrefix+invitationName, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	f, err := a.dir.Open(draftPrefix+rendezvousName, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return err
 	}
 	_, err = f.WriteAt(text, 0)
 	if err = errors.Join(err, f.Close()); err == nil {
-		err = a.dir.Rename(draftPrefix+invitationName, invitationName, 0)
+		err = a.dir.Rename(draftPrefix+rendezvousName, rendezvousName, 0)
 	}
 	if err != nil {
-		_ = a.dir.Unlink(draftPrefix + invitationName) // the first error says more
+		_ = a.dir.Unlink(draftPrefix + rendezvousName) // the first error says more
 	}
 	return err
 }
 
-// Invitation reports false if the attempt is not, or no longer, open to daemons.
-func (a *Attempt) Invitation() (inv Invitation, ok bool) {
-	text, err := a.dir.ReadFile(invitationName, 64<<10)
+// Rendezvous reports false if the attempt is not, or no longer, open to daemons.
+func (a *Attempt) Rendezvous() (inv Rendezvous, ok bool) {
+	text, err := a.dir.ReadFile(rendezvousName, 64<<10)
 	if err != nil || json.Unmarshal(text, &inv) != nil {
 		return inv, false
 	}
@@ -217,9 +217,9 @@ func (a *Attempt) Invitation() (inv Invitation, ok bool) {
 	return inv, inv.Job == a.job
 }
 
-// Withdraw removes the invitation, and the secret with it.
+// Withdraw removes the rendezvous, and the secret with it.
 func (a *Attempt) Withdraw() {
-	_ = a.dir.Unlink(invitationName) // one that stays names a dead daemon, and is passed over
+	_ = a.dir.Unlink(rendezvousName) // one that stays names a dead daemon, and is passed over
 }
 
 // Remove removes the attempt if no journal is left in it, and the job's directory if that was the last.

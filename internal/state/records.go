@@ -226,7 +226,7 @@ func (a *Attempt) read() (c contents) {
 		case e.Name == journalPrefix+number:
 			journals++
 			problem(e.Name, a.readJournal(e.Name, st.Ino, emptied, &c))
-		case e.Name != invitationName && !strings.HasPrefix(e.Name, draftPrefix):
+		case e.Name != rendezvousName && !strings.HasPrefix(e.Name, draftPrefix):
 			continue
 		}
 		c.names = append(c.names, e.Name)

@@ -267,17 +267,17 @@ func TestStateMustBePrivate(t *testing.T) {
 	}
 }
 
-func TestAnInvitationServesOnlyItsJob(t *testing.T) {
+func TestARendezvousServesOnlyItsJob(t *testing.T) {
 	b := open(t, t.TempDir(), "j", nil)
-	must(t, b.attempt.Invite(Invitation{Secret: []byte("s")}))
-	if inv, ok := b.attempt.Invitation(); !ok || string(inv.Secret) != "s" {
+	must(t, b.attempt.Publish(Rendezvous{Secret: []byte("s")}))
+	if inv, ok := b.attempt.Rendezvous(); !ok || string(inv.Secret) != "s" {
 		t.Fatalf("read back %+v", inv)
 	}
 	must(t, os.Rename(b.dir+"/.lexfs-j", b.dir+"/.lexfs-k"))
 	attempts, err := Attempts(b.attempt.top, "k")
 	must(t, err)
 	defer attempts[0].Close()
-	if _, ok := attempts[0].Invitation(); ok {
+	if _, ok := attempts[0].Rendezvous(); ok {
 		t.Error("job k would join job j")
 	}
 }
@@ -290,7 +290,7 @@ func TestClean(t *testing.T) {
 	live.create(livePart)
 	live.create(orphan)
 	live.create(".lexfs-results/data/precious")
-	must(t, dead.Begin(1, deadPart, dead.create(deadPart)), dead.attempt.Invite(Invitation{}))
+	must(t, dead.Begin(1, deadPart, dead.create(deadPart)), dead.attempt.Publish(Rendezvous{}))
 	must(t, damaged.Begin(1, "f", damaged.create("f")), os.Rename(dir+"/f", dir+"/sub/deep/g"))
 	dead.crash()
 	damaged.crash()

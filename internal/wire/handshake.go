@@ -52,6 +52,10 @@ type refusal struct {
 }
 
 func (r *refusal) Error() string { return "refused: " + r.reason }
+func (r *refusal) Unwrap() error { return ErrRefused }
+
+// ErrRefused is wrapped, beside ErrDead, by the errors of calls to a peer that has refused this node.
+var ErrRefused = errors.New("refused")
 
 var errStranger = &refusal{reason: "the secret differs, so the daemon belongs to another job"}
 

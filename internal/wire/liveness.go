@@ -185,7 +185,11 @@ func (p *peer) bury(cause error, spread bool) {
 		return
 	}
 	// The cause is kept as text: its errno must not become that of the application's call.
-	p.cancel(fmt.Errorf("%s (%s): %w", p, cause.Error(), ErrDead))
+	why := errors.New(cause.Error())
+	if r, ok := errors.AsType[*refusal](cause); ok {
+		why = r
+	}
+	p.cancel(fmt.Errorf("%s (%w): %w", p, why, ErrDead))
 	if !e.leaving.Load() {
 		e.cfg.Log.Error().Int("peer", p.node).Str("cause", cause.Error()).Msgf("%s is dead", p)
 		if spread && p.node != Supervisor {

@@ -44,12 +44,7 @@ func startWith(t *testing.T, rules string, o jobtest.Options) *jobtest.Job {
 	return jobtest.Start(t, o)
 }
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var must = jobtest.Must
 
 func wantErrno(t *testing.T, err error, want syscall.Errno) {
 	t.Helper()
@@ -128,12 +123,7 @@ func wantAbsent(t *testing.T, path string) {
 
 func wantListing(t *testing.T, dir string, want ...string) {
 	t.Helper()
-	entries, err := os.ReadDir(dir)
-	must(t, err)
-	var got []string
-	for _, e := range entries {
-		got = append(got, e.Name())
-	}
+	got := jobtest.Names(t, dir)
 	if slices.Sort(want); !slices.Equal(got, want) {
 		t.Fatalf("%s holds %q, want %q", dir, got, want)
 	}

@@ -10,12 +10,7 @@ import (
 	"github.com/lexfs/lexfs/internal/jobtest"
 )
 
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var must = jobtest.Must
 
 func read(t testing.TB, path ...string) []byte {
 	t.Helper()

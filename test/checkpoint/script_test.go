@@ -2,9 +2,7 @@
 package checkpoint
 
 import (
-	"errors"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strconv"
 	"testing"
@@ -26,14 +24,7 @@ func TestScripts(t *testing.T) {
 		Cmds: map[string]func(*testscript.TestScript, bool, []string){
 			// lexfs STATUS ARGS... runs lexfs and expects that exit status.
 			"lexfs": func(ts *testscript.TestScript, _ bool, args []string) {
-				err, status := ts.Exec(binary, args[1:]...), 0
-				if exited, ok := errors.AsType[*exec.ExitError](err); ok {
-					status, err = exited.ExitCode(), nil
-				}
-				ts.Check(err)
-				if strconv.Itoa(status) != args[0] {
-					ts.Fatalf("exit status %d, want %s", status, args[0])
-				}
+				jobtest.Exits(ts, args[0], binary, args[1:]...)
 			},
 			// put FILE TEXT writes a file with Go's escapes and no final newline.
 			"put": func(ts *testscript.TestScript, _ bool, args []string) {

@@ -4,9 +4,7 @@ package commands
 import (
 	"errors"
 	"os"
-	"os/exec"
 	"path/filepath"
-	"strconv"
 	"testing"
 	"time"
 
@@ -45,14 +43,7 @@ func TestScripts(t *testing.T) {
 		Cmds: map[string]func(*testscript.TestScript, bool, []string){
 			// exits STATUS PROGRAM ARGS... expects that exit status.
 			"exits": func(ts *testscript.TestScript, _ bool, args []string) {
-				err, status := ts.Exec(args[1], args[2:]...), 0
-				if exited, ok := errors.AsType[*exec.ExitError](err); ok {
-					status, err = exited.ExitCode(), nil
-				}
-				ts.Check(err)
-				if strconv.Itoa(status) != args[0] {
-					ts.Fatalf("exit status %d, want %s", status, args[0])
-				}
+				jobtest.Exits(ts, args[0], args[1], args[2:]...)
 			},
 			// mounted DIR... waits for the mounts to appear, or with ! to go.
 			"mounted": func(ts *testscript.TestScript, gone bool, args []string) {

@@ -75,11 +75,11 @@ func TestOneNodeCannotMount(t *testing.T) {
 	}
 }
 
-// editInvitation changes what node 0 has published.
-func editInvitation(t *testing.T, backing string, edit func(map[string]any)) (undo func()) {
+// editRendezvous changes what node 0 has published.
+func editRendezvous(t *testing.T, backing string, edit func(map[string]any)) (undo func()) {
 	t.Helper()
 	var names []string
-	jobtest.Eventually(t, "the invitation", func() bool {
+	jobtest.Eventually(t, "the rendezvous", func() bool {
 		names, _ = filepath.Glob(backing + "/.lexfs-test/*/invitation")
 		return len(names) == 1
 	})
@@ -102,10 +102,10 @@ func TestWrongDaemonsAreRefused(t *testing.T) {
 	} {
 		wantExit(t, j.StartNode(1, flag).Wait(), 2, word)
 	}
-	undo := editInvitation(t, j.Backing, func(i map[string]any) { i["terms"].(map[string]any)["lexfs version"] = "0.0.1" })
+	undo := editRendezvous(t, j.Backing, func(i map[string]any) { i["terms"].(map[string]any)["lexfs version"] = "0.0.1" })
 	wantExit(t, j.StartNode(1).Wait(), 2, "version", "0.0.1")
 	undo()
-	undo = editInvitation(t, j.Backing, func(i map[string]any) { i["secret"] = "AAAA" })
+	undo = editRendezvous(t, j.Backing, func(i map[string]any) { i["secret"] = "AAAA" })
 	wantExit(t, j.StartNode(1).Wait(), 3, "another job")
 	undo()
 	j.StartNode(1)
@@ -126,15 +126,15 @@ func TestWrongDaemonsAreRefused(t *testing.T) {
 	wantNames(t, j.Backing, "ours theirs")
 }
 
-func TestADeadInvitationFromAnotherMachineIsPassedOver(t *testing.T) {
+func TestADeadRendezvousFromAnotherMachineIsPassedOver(t *testing.T) {
 	t.Parallel()
 	j := jobtest.New(t, options(2))
 	j.StartNode(0)
-	editInvitation(t, j.Backing, func(i map[string]any) { i["leader"].(map[string]any)["kernel"] = "another" })
+	editRendezvous(t, j.Backing, func(i map[string]any) { i["leader"].(map[string]any)["kernel"] = "another" })
 	j.Daemons[0].Signal(syscall.SIGKILL)
 	j.Daemons[0].Wait()
 	j.StartNode(1, "--log-level=debug", "--peer-timeout=1m")
-	jobtest.Eventually(t, "node 1 to try it", func() bool { return strings.Contains(j.Daemons[1].Stderr(), "invitation") })
+	jobtest.Eventually(t, "node 1 to try it", func() bool { return strings.Contains(j.Daemons[1].Stderr(), "rendezvous") })
 	j.StartNode(0)
 	j.AwaitMounts()
 	j.Stop()
@@ -165,7 +165,7 @@ func TestOtherUsers(t *testing.T) {
 	j.StartNode(1)
 	j.AwaitMounts()
 	var secret string
-	editInvitation(t, j.Backing, func(i map[string]any) { secret = i["secret"].(string) })
+	editRendezvous(t, j.Backing, func(i map[string]any) { secret = i["secret"].(string) })
 	must(t, filepath.WalkDir(state, func(name string, _ fs.DirEntry, _ error) error {
 		info, err := os.Lstat(name)
 		if err == nil && info.Mode()&0o077 != 0 {

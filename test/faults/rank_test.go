@@ -235,12 +235,7 @@ func later(do func() error) <-chan error {
 	return done
 }
 
-func must(t testing.TB, errs ...error) {
-	t.Helper()
-	if err := errors.Join(errs...); err != nil {
-		t.Fatal(err)
-	}
-}
+var must = jobtest.Must
 
 func wantErr(t *testing.T, what string, err, want error) {
 	t.Helper()
@@ -293,18 +288,7 @@ func wantSuspects(t *testing.T, dir string, want map[string]string) {
 	}
 }
 
-func wantNames(t *testing.T, dir string, want string) {
-	t.Helper()
-	entries, err := os.ReadDir(dir)
-	must(t, err)
-	var names []string
-	for _, e := range entries {
-		names = append(names, e.Name())
-	}
-	if got := strings.Join(names, " "); got != want {
-		t.Errorf("%s holds %q, want %q", dir, got, want)
-	}
-}
+var wantNames = jobtest.WantNames
 
 // Files of this size have extents on every node, and end with part of one.
 const (

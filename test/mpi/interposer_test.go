@@ -29,15 +29,7 @@ func calls(r jobtest.Result, name string) (served, left int) {
 	return served, left
 }
 
-func names(t *testing.T, dir string) (all []string) {
-	t.Helper()
-	entries, err := os.ReadDir(dir)
-	must(t, err)
-	for _, entry := range entries {
-		all = append(all, entry.Name())
-	}
-	return all
-}
+var names = jobtest.Names
 
 func content(t *testing.T, path ...string) []byte {
 	t.Helper()

@@ -196,9 +196,4 @@ func subdirs(t *testing.T, job *jobtest.Job, name string) (dirs []string) {
 	return dirs
 }
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var must = jobtest.Must

@@ -10,7 +10,6 @@ import (
 	"flag"
 	"fmt"
 	"io"
-	"math/rand/v2"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -112,12 +111,7 @@ func shell(t *testing.T, script string, args ...string) string {
 	return r.Stdout
 }
 
-func must(t *testing.T, errs ...error) {
-	t.Helper()
-	if err := errors.Join(errs...); err != nil {
-		t.Fatal(err)
-	}
-}
+var must = jobtest.Must
 
 func refused(t *testing.T, what string, err, want error) {
 	t.Helper()
@@ -180,11 +174,7 @@ func fileHolds(t *testing.T, path string, want []byte) {
 	same(t, path, got, want)
 }
 
-func noise(seed byte, n int) []byte {
-	p := make([]byte, n)
-	_, _ = rand.NewChaCha8([32]byte{seed}).Read(p)
-	return p
-}
+var noise = jobtest.Noise
 
 // together runs n calls at once.
 func together(t *testing.T, n int, do func(i int) error) {

@@ -219,15 +219,7 @@ func TestAttributes(t *testing.T) {
 	})
 }
 
-func listing(t *testing.T, dir string) (names []string) {
-	t.Helper()
-	entries, err := os.ReadDir(dir)
-	must(t, err)
-	for _, e := range entries {
-		names = append(names, e.Name())
-	}
-	return names
-}
+var listing = jobtest.Names
 
 func TestHiddenNames(t *testing.T) {
 	backing := t.TempDir()

@@ -61,7 +61,7 @@ func TestLaunchers(t *testing.T) {
 				t.Errorf("the job had the nodes %v", status.Peers)
 			}
 			holds(t, filepath.Join(dir, "out", "copy"), data)
-			lists(t, filepath.Join(dir, "out"), "copy")
+			jobtest.WantNames(t, filepath.Join(dir, "out"), "copy")
 		})
 	}
 }

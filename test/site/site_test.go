@@ -5,7 +5,6 @@ package site_test
 
 import (
 	"bytes"
-	"math/rand/v2"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -22,12 +21,7 @@ func TestMain(m *testing.M) {
 	os.Exit(m.Run())
 }
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+var must = jobtest.Must
 
 // publicDir is a temporary directory that other users can enter.
 func publicDir(t *testing.T) string {
@@ -88,8 +82,7 @@ func write(t *testing.T, path string, data []byte, mode os.FileMode) {
 // seed writes n reproducible bytes to dir/input and returns them.
 func seed(t *testing.T, dir string, n int) []byte {
 	t.Helper()
-	data := make([]byte, n)
-	_, _ = rand.NewChaCha8([32]byte{5}).Read(data)
+	data := jobtest.Noise(5, n)
 	write(t, filepath.Join(dir, "input"), data, 0o644)
 	return data
 }
@@ -98,19 +91,5 @@ func holds(t *testing.T, path string, want []byte) {
 	t.Helper()
 	if got := read(t, path); !bytes.Equal(got, want) {
 		t.Errorf("%s has %d bytes that differ from the %d expected", path, len(got), len(want))
-	}
-}
-
-// lists checks all the names in dir, so that nothing hidden is left behind.
-func lists(t *testing.T, dir, want string) {
-	t.Helper()
-	entries, err := os.ReadDir(dir)
-	must(t, err)
-	var names []string
-	for _, entry := range entries {
-		names = append(names, entry.Name())
-	}
-	if got := strings.Join(names, " "); got != want {
-		t.Errorf("%s holds %q, want %q", dir, got, want)
 	}
 }

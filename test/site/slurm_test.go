@@ -87,7 +87,7 @@ lexfs run out --rules rules.toml --mountpoint 'mnt{node}' --cpus 1 -- srun sh -c
 lexfs run out -- srun sh -c 'exit 7' || echo "status $?"`, "--ntasks-per-node=2", "--cpus-per-task=2")
 	b.ends(t, "COMPLETED")
 	holds(t, filepath.Join(b.out, "field.lat"), array)
-	lists(t, b.out, "field.lat field.lat.json")
+	jobtest.WantNames(t, b.out, "field.lat field.lat.json")
 	mentions(t, b.log(), "Slurm will start 2 daemons", "PrologFlags=Alloc is set", "mounted on every node",
 		"field.lat: wrote 9 MiB", "field.lat: read 9 MiB", "complete", "status 7")
 	mentions(t, string(read(t, b.path("status.3"))), "2 of 2 nodes up", " n1 ", " n2 ")
@@ -176,7 +176,7 @@ func testProlog(t *testing.T, c *cluster) {
 lexfs sync out`, "--ntasks=4", "--comment=lexfs:"+b.path(name)+":rules.toml")
 	b.ends(t, "COMPLETED")
 	holds(t, filepath.Join(b.out, "field.lat"), array)
-	lists(t, b.out, "field.lat field.lat.json")
+	jobtest.WantNames(t, b.out, "field.lat field.lat.json")
 	if owner := c.run(t, "stat", "--format=%U:%G", filepath.Join(b.out, "field.lat")); owner != "scientist:scientist\n" {
 		t.Errorf("the checkpoint belongs to %s", owner)
 	}
@@ -213,5 +213,5 @@ func testBadComments(t *testing.T, c *cluster) {
 			mentions(t, strings.ToLower(b.journal(t, "n1")), cause)
 		}
 	}
-	lists(t, private, "")
+	jobtest.WantNames(t, private, "")
 }

@@ -68,7 +68,7 @@ if mounted; then exit 9; fi`)
 		t.Fatalf("status %d:\n%s", r.Code, r.Stdout)
 	}
 	mentions(t, r.Stdout, "fusermount3 is setuid root", "found it whole", "user_id=65534", "daemon that has died", "doctor: status 3")
-	lists(t, filepath.Join(h.dir, "out"), "four one three two")
+	jobtest.WantNames(t, filepath.Join(h.dir, "out"), "four one three two")
 	for name := range strings.FieldsSeq("one two three four") {
 		holds(t, filepath.Join(h.dir, "out", name), data)
 	}
@@ -105,8 +105,8 @@ func TestDoctor(t *testing.T) {
 				}
 			}
 			mentions(t, r.Stdout, c.want...)
-			lists(t, filepath.Join(h.dir, "out"), "")
-			lists(t, h.dir, "lexfs out")
+			jobtest.WantNames(t, filepath.Join(h.dir, "out"), "")
+			jobtest.WantNames(t, h.dir, "lexfs out")
 		})
 	}
 	for _, backing := range []string{"absent", "lexfs"} {
@@ -134,5 +134,5 @@ done; true`))
 	if r.Stdout != "text" {
 		t.Errorf("got %q", r.Stdout)
 	}
-	lists(t, dir, "file")
+	jobtest.WantNames(t, dir, "file")
 }

@@ -15,9 +15,9 @@ import (
 	"github.com/lexfs/lexfs/bench/internal/compare"
 	"github.com/lexfs/lexfs/internal/benchmark/cluster"
 	"github.com/lexfs/lexfs/internal/benchmark/ranks"
+	"github.com/lexfs/lexfs/internal/command"
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/preload"
-	"github.com/lexfs/lexfs/mountctl"
 )
 
 // Every run has a new directory of this one name, so that a job which records its path agrees with itself.
@@ -81,7 +81,7 @@ func (c *comparison) directly(ctx context.Context) (timing, error) {
 			}
 		}
 	}
-	taken, err := c.command(ctx, dir, mountctl.Direct(dir, c.argv))
+	taken, err := c.command(ctx, dir, command.New(dir, c.argv))
 	if err != nil {
 		err = exit.Errorf(exit.Usage, "the job failed without lexfs: %w. It runs in a fresh directory: bring in what it needs with --input", err)
 	}

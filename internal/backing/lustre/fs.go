@@ -27,7 +27,7 @@ type FS struct {
 // Probe returns nil unless dir is on Lustre. It must run before the job mounts over dir.
 func Probe(k Kernel, dir int, s Striping) *FS {
 	var st unix.Statfs_t
-	if k.Fstatfs(dir, &st) != nil || st.Type != superMagic {
+	if k.Fstatfs(dir, &st) != nil || st.Type != SuperMagic {
 		return nil
 	}
 	fs := &FS{kernel: k, striping: s, root: rootLayout(k, dir)}
@@ -47,7 +47,7 @@ func rootLayout(k Kernel, dir int) *lov {
 	var fs unix.Statfs_t
 	if up, err := k.Openat(dir, "..", unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0); err == nil {
 		defer unix.Close(up)
-		if k.Fstatfs(up, &fs) == nil && fs.Type == superMagic &&
+		if k.Fstatfs(up, &fs) == nil && fs.Type == SuperMagic &&
 			unix.Fstat(dir, &here) == nil && unix.Fstat(up, &above) == nil && here.Dev == above.Dev && here.Ino != above.Ino {
 			return rootLayout(k, up)
 		}

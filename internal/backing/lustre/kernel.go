@@ -10,8 +10,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// SuperMagic is the type that statfs gives for Lustre.
+const SuperMagic = 0x0BD00BD0
+
 const (
-	superMagic = 0x0BD00BD0
 	layoutAttr = "lustre.lov"
 	maxLayout  = 64 << 10
 	// delayCreate is O_LOV_DELAY_CREATE: the open does not give the file its directory's layout.

@@ -1,4 +1,4 @@
-package mountctl
+package command
 
 import (
 	"cmp"
@@ -10,34 +10,41 @@ import (
 	"sync"
 	"syscall"
 
-	"github.com/moby/sys/mountinfo"
-
 	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/mounts"
 	"github.com/lexfs/lexfs/internal/site"
 )
 
 // realSrun is the variable that tells the stand-in where srun is.
 const realSrun = "LEXFS_SRUN"
 
-// standInForSrun links this program under the name srun, for the job's commands. site.Srun says why.
-func (j *Job) standInForSrun() error {
+// SrunStandIn is a link to lexfs under the name srun, for a job's commands. site.Srun says why they need it.
+type SrunStandIn struct{ link string }
+
+// NewSrunStandIn returns nil where no stand-in is needed: outside a Slurm job, and for root.
+func NewSrunStandIn(lexfs string) (*SrunStandIn, error) {
 	if _, err := exec.LookPath("srun"); err != nil || os.Geteuid() == 0 || os.Getenv("SLURM_JOB_ID") == "" {
-		return nil
+		return nil, nil
 	}
+	s := &SrunStandIn{}
 	dir, err := privateDir()
 	if err == nil {
-		j.undo = append(j.undo, func() { _ = os.RemoveAll(dir) })
-		j.srun = filepath.Join(resolve(dir), "srun")
-		err = os.Symlink(resolve(j.plan.Binary), j.srun)
+		s.link = filepath.Join(mounts.Resolve(dir), "srun")
+		if err = os.Symlink(mounts.Resolve(lexfs), s.link); err != nil {
+			s.Remove()
+		}
 	}
 	if err != nil {
-		return exit.Errorf(exit.Unable, "%w: set TMPDIR to a directory that you can write", err)
+		return nil, exit.Errorf(exit.Unable, "%w: set TMPDIR to a directory that you can write", err)
 	}
-	return nil
+	return s, nil
 }
 
-// privateDir prefers a place where nobody else could make the same name on another node, since the PATH
-// travels.
+// Remove deletes the link and its directory.
+func (s *SrunStandIn) Remove() { _ = os.RemoveAll(filepath.Dir(s.link)) }
+
+// privateDir prefers a place where nobody else could make the same name on another node, since srun
+// gives its PATH to every node.
 func privateDir() (string, error) {
 	if cache, err := os.UserCacheDir(); err == nil && os.MkdirAll(cache, 0o700) == nil {
 		if dir, err := os.MkdirTemp(cache, "lexfs-srun-"); err == nil {
@@ -47,20 +54,17 @@ func privateDir() (string, error) {
 	return os.MkdirTemp("", "lexfs-srun-")
 }
 
-// throughStandIn makes cmd, and whatever it starts, use the stand-in.
-func (j *Job) throughStandIn(cmd *exec.Cmd) {
-	if j.srun == "" {
-		return
-	}
+// Apply makes cmd, and whatever it starts, use the stand-in.
+func (s *SrunStandIn) Apply(cmd *exec.Cmd) {
 	srun, _ := exec.LookPath("srun")
 	if filepath.Base(cmd.Path) == "srun" && cmd.Err == nil {
-		srun, cmd.Path = cmd.Path, j.srun
+		srun, cmd.Path = cmd.Path, s.link
 	}
-	if filepath.Base(resolve(srun)) != "srun" { // an outer job's stand-in
+	if filepath.Base(mounts.Resolve(srun)) != "srun" { // an outer job's stand-in
 		srun = cmp.Or(os.Getenv(realSrun), srun)
 	}
 	srun, _ = filepath.Abs(srun)
-	cmd.Env = append(cmd.Env, realSrun+"="+srun, "PATH="+filepath.Dir(j.srun)+":"+os.Getenv("PATH"))
+	cmd.Env = append(cmd.Env, realSrun+"="+srun, "PATH="+filepath.Dir(s.link)+":"+os.Getenv("PATH"))
 }
 
 // Srun is the stand-in. It becomes the real srun, and returns only if it cannot.
@@ -73,7 +77,7 @@ func Srun(args []string) error {
 	if dir := cmp.Or(os.Getenv("SLURM_REMOTE_CWD"), os.Getenv("SLURM_WORKING_DIR")); filepath.IsAbs(dir) {
 		here = dir
 	}
-	args, err := site.Srun{Dir: here, Closed: closedToSlurm, Help: sync.OnceValue(func() string {
+	args, err := site.Srun{Dir: here, Closed: mounts.ExcludesRoot, Help: sync.OnceValue(func() string {
 		help, _ := exec.Command(srun, "--help").Output() // without it, Rewrite asks for plainer options
 		return string(help)
 	})}.Rewrite(args)
@@ -87,12 +91,4 @@ func Srun(args []string) error {
 		return err
 	}
 	return exit.Errorf(exit.Unable, "cannot run %s: %w", srun, syscall.Exec(srun, append([]string{"srun"}, args...), os.Environ()))
-}
-
-func closedToSlurm(dir string) bool {
-	mountpoint, ok := mountOf(resolve(dir))
-	mounts, _ := mountinfo.GetMounts(mountinfo.FSTypeFilter(mountType))
-	return ok && !slices.ContainsFunc(mounts, func(m *mountinfo.Info) bool {
-		return m.Mountpoint == mountpoint && strings.Contains(m.VFSOptions, "allow_other")
-	})
 }

@@ -1,4 +1,4 @@
-package mountctl
+package daemon
 
 import (
 	"cmp"
@@ -18,6 +18,7 @@ import (
 	"github.com/lexfs/lexfs/internal/checkpoint"
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/locks"
+	"github.com/lexfs/lexfs/internal/mounts"
 	"github.com/lexfs/lexfs/internal/report"
 	"github.com/lexfs/lexfs/internal/site"
 	"github.com/lexfs/lexfs/internal/state"
@@ -41,8 +42,8 @@ type Daemon struct {
 	journal    *state.Journal
 	damage     state.Damage
 	wire       *wire.Endpoint
-	roster     *roster
-	chair      *chair
+	addresses  *addressBook
+	barrier    *barrier
 	node       *shuffle.Node
 	locks      *locks.Table
 	blocks     *checkpoint.Mount
@@ -50,26 +51,26 @@ type Daemon struct {
 	notifier   *site.Notifier
 
 	assembled event[none]
-	ready     event[error]   // the whole job has mounted, or cannot
-	told      event[string]  // this node is to leave, and why
-	dismissed event[none]    // the supervisor no longer needs it
-	departed  event[passage] // its mount is gone and its own data is stored
-	judged    event[verdict] // the whole job's data is stored
-	gone      event[none]    // its state is cleared up
+	ready     event[error]        // the whole job has mounted, or cannot
+	leaving   event[string]       // this node is to leave, and why
+	released  event[none]         // the supervisor no longer needs it
+	departed  event[barrierReply] // its mount is gone and its own data is stored
+	stored    event[problems]     // the whole job's data is stored
+	gone      event[none]         // its state is cleared up
 
-	alarm    alarm
-	reported atomic.Bool // the supervisor has the verdict
+	signals  signalState
+	reported atomic.Bool // the supervisor has been told of any problems
 }
 
-// NewDaemon prepares a daemon and starts nothing.
-func NewDaemon(c Config) (*Daemon, error) {
+// New prepares a daemon and starts nothing.
+func New(c Config) (*Daemon, error) {
 	if err := c.Check(); err != nil {
 		return nil, err
 	}
-	c.State = forNode(cmp.Or(c.State, c.Backing), c.Node)
-	c.Backing, c.Mountpoint = forNode(c.Backing, c.Node), resolve(forNode(c.Mountpoint, c.Node))
+	c.State = mounts.ForNode(cmp.Or(c.State, c.Backing), c.Node)
+	c.Backing, c.Mountpoint = mounts.ForNode(c.Backing, c.Node), mounts.Resolve(mounts.ForNode(c.Mountpoint, c.Node))
 	c.Log = c.Log.With().Int("node", c.Node).Logger()
-	return &Daemon{cfg: c, started: time.Now(), roster: newRoster(c.Nodes)}, nil
+	return &Daemon{cfg: c, started: time.Now(), addresses: newAddressBook(c.Nodes)}, nil
 }
 
 // Run joins the job, serves the mount until told to leave, and then its peers until they have left. It
@@ -81,10 +82,10 @@ func (d *Daemon) Run() error {
 	d.notifier = site.Notify(c.Log, func() bool { d.Status(); return true })
 	defer d.notifier.Close()
 	if c.Run != "" {
-		if err := clearStale(c.Mountpoint, c.Log); err != nil {
+		if err := mounts.ClearStale(c.Mountpoint, c.Log); err != nil {
 			return err
 		}
-		remove, err := makeMountpoint(c.Mountpoint)
+		remove, err := mounts.MakeMountpoint(c.Mountpoint)
 		defer remove()
 		if err != nil {
 			return err
@@ -101,16 +102,16 @@ func (d *Daemon) Run() error {
 	err := d.mount()
 	d.ready.fire(err)
 	if err != nil {
-		d.told.fire("the job could not mount")
+		d.leaving.fire("the job could not mount")
 		d.leave()
 		return err
 	}
 	d.notifier.Ready()
-	d.chatter().Str("mountpoint", c.Mountpoint).Str("backing", d.files.Path()).Msg("mounted")
+	d.progress().Str("mountpoint", c.Mountpoint).Str("backing", d.files.Path()).Msg("mounted")
 	select {
-	case <-d.told.done():
+	case <-d.leaving.done():
 	case <-d.server.Load().Done():
-		d.told.fire("the mount was removed")
+		d.leaving.fire("the mount was removed")
 	}
 	v := d.leave()
 	return v.err()
@@ -119,8 +120,8 @@ func (d *Daemon) Run() error {
 // Reported tells that `lexfs run` has the error of Run, and will show it once for the whole job.
 func (d *Daemon) Reported() bool { return d.reported.Load() }
 
-// chatter is for progress, of which the user of `lexfs run` does not want a line from every node.
-func (d *Daemon) chatter() *zerolog.Event {
+// progress logs at debug level under `lexfs run`, whose user does not want a line from every node.
+func (d *Daemon) progress() *zerolog.Event {
 	if d.cfg.Run != "" {
 		return d.cfg.Log.Debug()
 	}
@@ -129,16 +130,16 @@ func (d *Daemon) chatter() *zerolog.Event {
 
 func (d *Daemon) prepare() (err error) {
 	c := &d.cfg
-	if d.files, err = openDir("the backing directory", c.Backing, backing.Options{Striping: c.striping()}, c.Log); err != nil {
+	if d.files, err = mounts.OpenDir("the backing directory", c.Backing, backing.Options{Striping: c.striping()}, c.Log); err != nil {
 		return err
 	}
-	if d.top, err = openDir("the state directory", c.State, backing.Options{}, c.Log); err != nil {
+	if d.top, err = mounts.OpenDir("the state directory", c.State, backing.Options{}, c.Log); err != nil {
 		return err
 	}
-	if err := uncover("the mount point", c.Mountpoint, c.Log); err != nil {
+	if err := mounts.Uncover("the mount point", c.Mountpoint, c.Log); err != nil {
 		return err
 	}
-	if err := checkFUSE(); err != nil {
+	if err := mounts.CheckFUSE(); err != nil {
 		return err
 	}
 	d.tuneProcess()
@@ -154,7 +155,7 @@ func (d *Daemon) tuneProcess() {
 		debug.SetMemoryLimit(heapFloor + 4*shuffle.ReceiveShare(c.Memory) + int64(c.Nodes)*heapPerPeer)
 	}
 
-	// Go has raised the limit on descriptors as far as the hard one allows. A peer can cost six.
+	// Go has signalled the limit on descriptors as far as the hard one allows. A peer can cost six.
 	var limit unix.Rlimit
 	if need := uint64(256 + 6*c.Nodes); unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) == nil && limit.Cur < need {
 		c.Log.Warn().Msgf("this daemon may need %d descriptors and can have %d; raise `ulimit -Hn`", need, limit.Cur)
@@ -181,7 +182,7 @@ func (d *Daemon) assemble() (err error) {
 		Rules: c.Rules, Node: d.node, Wire: d.wire, Backing: d.files, Job: c.Job,
 		RowsPlacement: c.Placement == "rows", Background: background, Log: c.Log,
 	})
-	d.chair = newChair(d.wire, c.Nodes, c.PeerTimeout, d.conclude)
+	d.barrier = newBarrier(d.wire, c.Nodes, c.PeerTimeout, d.conclude)
 	d.serveJob()
 	d.assembled.fire(none{})
 	return nil
@@ -194,12 +195,12 @@ func (d *Daemon) mount() error {
 		Mountpoint: c.Mountpoint, Node: d.node, Locks: d.locks, Backing: d.files, Rules: c.Rules, Blocks: d.blocks,
 		AllowRoot: c.AllowRoot, Control: d.control, Log: c.Log,
 	})
-	var own verdict
+	var own problems
 	if own.addError(c.Node, err); err == nil {
 		d.server.Store(server)
 	}
-	p, err := d.chair.attend(arrival{Round: roundMounted, Verdict: own})
-	own.merge(p.Verdict)
+	p, err := d.barrier.wait(barrierRequest{Round: roundMounted, Problems: own})
+	own.merge(p.Problems)
 	own.addError(c.Node, err)
 	// Applications may be at work by now, so a death counts as any later one would.
 	if len(own.Failures) > 0 {
@@ -234,7 +235,7 @@ func (d *Daemon) close() {
 func (d *Daemon) Status() report.Node {
 	c := &d.cfg
 	n := report.Node{
-		Job: c.Job, Host: hostname(), Node: c.Node, Nodes: c.Nodes, Uptime: time.Since(d.started), Goroutines: runtime.NumGoroutine(),
+		Job: c.Job, Host: site.Hostname(), Node: c.Node, Nodes: c.Nodes, Uptime: time.Since(d.started), Goroutines: runtime.NumGoroutine(),
 	}
 	var usage unix.Rusage
 	if unix.Getrusage(unix.RUSAGE_SELF, &usage) == nil {
@@ -251,20 +252,20 @@ func (d *Daemon) Status() report.Node {
 	if !d.assembled.happened() {
 		return n
 	}
-	trouble := d.trouble()
+	known := d.knownProblems()
 	n.Addr, n.Wire, n.Shuffle = d.wire.Addr(), d.wire.Stats(), d.node.Stats()
-	n.Dead, n.Failures = trouble.Dead, trouble.Failures
+	n.Dead, n.Failures = known.Dead, known.Failures
 	if server := d.server.Load(); server != nil {
 		n.Views = server.Views()
 	}
-	if d.judged.happened() {
+	if d.stored.happened() {
 		n.Warnings = d.blocks.Warnings()
 	}
 	return n
 }
 
-// trouble is what this node knows to have gone wrong.
-func (d *Daemon) trouble() (v verdict) {
+// knownProblems is what this node knows to have gone wrong.
+func (d *Daemon) knownProblems() (v problems) {
 	for node := range d.cfg.Nodes {
 		if d.wire.Dead(node) {
 			v.Dead = append(v.Dead, node)
@@ -275,12 +276,12 @@ func (d *Daemon) trouble() (v verdict) {
 }
 
 // sync makes the whole job's data durable.
-func (d *Daemon) sync() (v verdict) {
+func (d *Daemon) sync() (v problems) {
 	waitErr, syncErr := d.blocks.Wait(), d.node.SyncAll()
-	troubles, errs := askAll(d.wire, d.cfg.Nodes, methodFailures, none{})
-	for node, trouble := range troubles {
-		if v.merge(trouble); errs[node] != nil {
-			v.merge(verdict{Dead: []int{node}})
+	known, errs := askAll(d.wire, d.cfg.Nodes, methodFailures, none{})
+	for node, theirs := range known {
+		if v.merge(theirs); errs[node] != nil {
+			v.merge(problems{Dead: []int{node}})
 		}
 	}
 	if len(v.Dead) > 0 {

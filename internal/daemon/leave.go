@@ -1,4 +1,4 @@
-package mountctl
+package daemon
 
 import (
 	"slices"
@@ -10,47 +10,47 @@ import (
 // replyGrace lets `lexfs unmount` read its answer before the daemon exits.
 const replyGrace = 5 * time.Second
 
-// leave takes this node out of the job. It returns when all have left, with the same verdict on each.
-func (d *Daemon) leave() verdict {
+// leave takes this node out of the job. It returns when all have left, with the same problems on each.
+func (d *Daemon) leave() problems {
 	c := &d.cfg
 	d.notifier.Stopping()
-	d.chatter().Str("because", d.told.wait()).Msg("leaving")
+	d.progress().Str("because", d.leaving.wait()).Msg("leaving")
 	own := d.depart()
 
 	// Under a supervisor the job ends with the command, whatever that has unmounted.
 	if c.Run != "" && d.ready.wait() == nil {
-		d.departed.fire(passage{Verdict: own})
-		d.dismissed.wait()
+		d.departed.fire(barrierReply{Problems: own})
+		d.released.wait()
 	}
-	p, _ := d.chair.attend(arrival{Round: roundStopped, Peek: true}) // the next call fails likewise
-	d.departed.fire(passage{p.Complete, own})
-	_, err := d.chair.attend(arrival{Round: roundStopped})
+	p, _ := d.barrier.wait(barrierRequest{Round: roundStopped, Peek: true}) // the next call fails likewise
+	d.departed.fire(barrierReply{p.Complete, own})
+	_, err := d.barrier.wait(barrierRequest{Round: roundStopped})
 	own.addError(c.Node, err)
 
 	d.blocks.Finish()
 	err = d.node.Finish()
-	final := d.trouble()
+	final := d.knownProblems()
 	final.merge(own)
 	final.addError(c.Node, err)
-	p, err = d.chair.attend(arrival{Round: roundStored, Verdict: final})
-	p.Verdict.merge(final)
-	p.Verdict.addError(c.Node, err)
-	d.judged.fire(p.Verdict)
+	p, err = d.barrier.wait(barrierRequest{Round: roundStored, Problems: final})
+	p.Problems.merge(final)
+	p.Problems.addError(c.Node, err)
+	d.stored.fire(p.Problems)
 
 	d.wire.Leaving()
-	d.closeJournal(p.Verdict.bad())
-	if _, err := d.chair.attend(arrival{Round: roundGone}); err != nil {
+	d.closeJournal(p.Problems.bad())
+	if _, err := d.barrier.wait(barrierRequest{Round: roundGone}); err != nil {
 		d.attempt.Remove()
 	}
 	d.gone.fire(none{})
 	if server := d.server.Load(); server != nil {
 		server.AwaitControl(replyGrace)
 	}
-	return p.Verdict
+	return p.Problems
 }
 
 // depart removes the mount and stores what this node has written.
-func (d *Daemon) depart() verdict {
+func (d *Daemon) depart() problems {
 	c := &d.cfg
 	if server := d.server.Load(); server != nil {
 		if err := server.Detach(); err != nil {
@@ -62,15 +62,15 @@ func (d *Daemon) depart() verdict {
 		c.Log.Warn().Strs("files", open[:min(len(open), 10)]).Int("count", len(open)).
 			Msg("files are still open for writing; `lexfs check` calls those that were changed interrupted")
 	}
-	v := d.trouble()
+	v := d.knownProblems()
 	for _, err := range errs {
 		v.addError(c.Node, err)
 	}
 	return v
 }
 
-// conclude is the chair's work at the end of a round.
-func (d *Daemon) conclude(r round, v *verdict) {
+// conclude is the coordinator's work at the end of a round.
+func (d *Daemon) conclude(r round, v *problems) {
 	switch r {
 	case roundStopped:
 		d.attempt.Withdraw()

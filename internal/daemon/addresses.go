@@ -1,4 +1,4 @@
-package mountctl
+package daemon
 
 import (
 	"maps"
@@ -6,8 +6,8 @@ import (
 	"sync"
 )
 
-// roster is node 0's list of the daemons that have come. Each makes one call, which returns when it is full.
-type roster struct {
+// addressBook collects the daemons' addresses on node 0. Each daemon makes one call, which returns when all have.
+type addressBook struct {
 	closed chan struct{}
 
 	mu      sync.Mutex
@@ -16,15 +16,15 @@ type roster struct {
 	err     error
 }
 
-func newRoster(nodes int) *roster {
-	r := &roster{closed: make(chan struct{}), addrs: make([]string, nodes), missing: map[int]bool{}}
+func newAddressBook(nodes int) *addressBook {
+	r := &addressBook{closed: make(chan struct{}), addrs: make([]string, nodes), missing: map[int]bool{}}
 	for node := range nodes {
 		r.missing[node] = true
 	}
 	return r
 }
 
-func (r *roster) enter(node int, addr string) {
+func (r *addressBook) enter(node int, addr string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.missing[node] && r.err == nil {
@@ -35,8 +35,8 @@ func (r *roster) enter(node int, addr string) {
 	}
 }
 
-// abandon has no effect on a roster that is full.
-func (r *roster) abandon(why func(missing []int) error) {
+// abandon fails the calls that wait. It has no effect once every daemon has come.
+func (r *addressBook) abandon(why func(missing []int) error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if len(r.missing) > 0 && r.err == nil {
@@ -45,12 +45,12 @@ func (r *roster) abandon(why func(missing []int) error) {
 	}
 }
 
-func (r *roster) wait() ([]string, error) {
+func (r *addressBook) wait() ([]string, error) {
 	<-r.closed
 	return r.addrs, r.err
 }
 
-func (r *roster) awaited() []int {
+func (r *addressBook) awaited() []int {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return slices.Sorted(maps.Keys(r.missing))

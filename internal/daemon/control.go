@@ -1,4 +1,4 @@
-package mountctl
+package daemon
 
 import (
 	"context"
@@ -12,6 +12,7 @@ import (
 	"github.com/lexfs/lexfs/fusefs"
 	"github.com/lexfs/lexfs/internal/checkpoint/check"
 	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/mounts"
 	"github.com/lexfs/lexfs/internal/report"
 	"github.com/lexfs/lexfs/internal/site"
 	"github.com/lexfs/lexfs/internal/wire"
@@ -30,10 +31,10 @@ type response struct {
 	Answer []byte        `json:"answer,omitempty"`
 }
 
-// farewell is a daemon's last word to the supervisor.
-type farewell struct {
-	Status  report.Node
-	Verdict verdict
+// leaveReply is a daemon's last message to the supervisor.
+type leaveReply struct {
+	Status   report.Node
+	Problems problems
 }
 
 // control answers a command. One that is interrupted stops waiting, and the work goes on.
@@ -67,36 +68,37 @@ func (d *Daemon) control(_ context.Context, text []byte) []byte {
 	return text
 }
 
-// unmount waits for the end of the whole job only on the last node to leave, where that needs nobody's help.
-func (d *Daemon) unmount() verdict {
-	d.told.fire("lexfs unmount")
+// unmount returns when this node's data is stored. On the last node to leave it also waits for the end of the
+// whole job, which then depends on no further command.
+func (d *Daemon) unmount() problems {
+	d.leaving.fire("lexfs unmount")
 	if p := d.departed.wait(); !p.Complete {
-		return p.Verdict
+		return p.Problems
 	}
 	d.gone.wait()
-	return d.judged.wait()
+	return d.stored.wait()
 }
 
 // serveJob registers what peers and the supervisor may ask.
 func (d *Daemon) serveJob() {
 	e := d.wire
 	methodStatus.Serve(e, func(int, none) (report.Node, error) { return d.Status(), nil })
-	methodFailures.Serve(e, func(int, none) (verdict, error) { return d.trouble(), nil })
+	methodFailures.Serve(e, func(int, none) (problems, error) { return d.knownProblems(), nil })
 	methodReady.Serve(e, func(int, none) (string, error) {
 		err := d.ready.wait()
 		d.reported.Store(err != nil)
-		return hostname(), err
+		return site.Hostname(), err
 	})
-	methodSync.Serve(e, func(int, none) (verdict, error) { return d.sync(), nil })
-	methodSignal.Serve(e, func(int, none) (none, error) { d.raiseAlarm(); return none{}, nil })
-	methodEnded.Serve(e, func(int, none) (bool, error) { return d.alarm.end(), nil })
+	methodSync.Serve(e, func(int, none) (problems, error) { return d.sync(), nil })
+	methodSignal.Serve(e, func(int, none) (none, error) { d.syncOnSignal(); return none{}, nil })
+	methodEnded.Serve(e, func(int, none) (bool, error) { return d.signals.end(), nil })
 	methodForgive.Serve(e, func(int, none) (none, error) { return none{}, d.journal.Forgive() })
-	methodLeave.Serve(e, func(from int, _ none) (farewell, error) {
+	methodLeave.Serve(e, func(from int, _ none) (leaveReply, error) {
 		d.reported.Store(from == wire.Supervisor || d.cfg.Node != 0)
-		d.told.fire("the job has ended")
-		d.dismissed.fire(none{})
-		v := d.judged.wait()
-		return farewell{d.Status(), v}, nil
+		d.leaving.fire("the job has ended")
+		d.released.fire(none{})
+		v := d.stored.wait()
+		return leaveReply{d.Status(), v}, nil
 	})
 }
 
@@ -139,21 +141,21 @@ func Sync(dir string) error {
 
 // Unmount takes a node out of its job. It removes a dead daemon's mount too, and reports the death.
 func Unmount(dir string) error {
-	mountpoint, ok := mountOf(resolve(dir))
+	mountpoint, ok := mounts.Containing(mounts.Resolve(dir))
 	switch {
 	case !ok:
 		return notMounted(dir)
-	case mountpoint != resolve(dir):
+	case mountpoint != mounts.Resolve(dir):
 		return exit.Errorf(exit.Usage, "%s is not the mount point, which is %s", dir, mountpoint)
 	}
 	_, err := ask(mountpoint, request{Op: "unmount"})
-	return errors.Join(err, clearStale(mountpoint, zerolog.Nop()))
+	return errors.Join(err, mounts.ClearStale(mountpoint, zerolog.Nop()))
 }
 
 // findJob takes any directory in a mount, and the one that holds the mounts of simulated nodes.
 func findJob(dir string) (string, error) {
 	for _, name := range []string{dir, filepath.Join(dir, "0")} {
-		if mountpoint, ok := mountOf(resolve(name)); ok {
+		if mountpoint, ok := mounts.Containing(mounts.Resolve(name)); ok {
 			return mountpoint, nil
 		}
 	}
@@ -161,14 +163,14 @@ func findJob(dir string) (string, error) {
 }
 
 func notMounted(dir string) error {
-	return exit.Errorf(exit.Usage, "%s is not a lexfs mount on %s: give the MOUNTPOINT of `lexfs mount`, or $LEXFS_DIR under `lexfs run`", dir, hostname())
+	return exit.Errorf(exit.Usage, "%s is not a lexfs mount on %s: give the MOUNTPOINT of `lexfs mount`, or $LEXFS_DIR under `lexfs run`", dir, site.Hostname())
 }
 
 func ask(mountpoint string, req request) (res response, err error) {
 	text, _ := json.Marshal(req) // plain data cannot fail
 	text, err = fusefs.Control(mountpoint, text)
 	switch {
-	case err != nil && site.Stale(mountpoint):
+	case err != nil && mounts.Stale(mountpoint):
 		return res, exit.Errorf(exit.Data, "the daemon of %s has died, and what it had not stored is lost; `lexfs check` on the backing directory names the files", mountpoint)
 	case err != nil:
 		return res, fmt.Errorf("no answer from the daemon of %s: %w", mountpoint, err)

@@ -1,4 +1,4 @@
-package mountctl
+package daemon
 
 import "sync"
 

@@ -1,4 +1,4 @@
-package mountctl
+package daemon
 
 import (
 	"context"
@@ -25,20 +25,20 @@ func (b backoff) next() <-chan time.Time {
 	return time.After(pause/2 + rand.N(pause))
 }
 
-// offer is an attempt that is open to daemons.
-type offer struct {
+// openAttempt is an attempt that daemons can join.
+type openAttempt struct {
 	*state.Attempt
-	state.Invitation
+	state.Rendezvous
 }
 
-// newestOffer passes over attempts whose node 0 is known to be dead. It returns nil if there is no other.
-func newestOffer(top *backing.Dir, job, run string) (found *offer, err error) {
+// newestAttempt passes over attempts whose node 0 is known to be dead. It returns nil if there is no other.
+func newestAttempt(top *backing.Dir, job, run string) (found *openAttempt, err error) {
 	attempts, err := state.Attempts(top, job)
 	for _, a := range attempts {
 		if found == nil {
-			inv, ok := a.Invitation()
-			if running, known := inv.Leader.Running(); ok && inv.Run == run && (running || !known) {
-				found = &offer{a, inv}
+			r, ok := a.Rendezvous()
+			if running, known := r.Leader.Running(); ok && r.Run == run && (running || !known) {
+				found = &openAttempt{a, r}
 				continue
 			}
 		}
@@ -50,10 +50,10 @@ func newestOffer(top *backing.Dir, job, run string) (found *offer, err error) {
 	return found, nil
 }
 
-// awaitOffer waits for node 0.
-func awaitOffer(ctx context.Context, top *backing.Dir, job, run string) (*offer, error) {
+// awaitAttempt waits for node 0.
+func awaitAttempt(ctx context.Context, top *backing.Dir, job, run string) (*openAttempt, error) {
 	for pace := (backoff{time.Now()}); ; {
-		if o, err := newestOffer(top, job, run); o != nil || err != nil {
+		if o, err := newestAttempt(top, job, run); o != nil || err != nil {
 			return o, err
 		}
 		select {
@@ -72,21 +72,21 @@ func stateError(err error) error {
 }
 
 // leaderLives asks the kernel where node 0 is on this machine, and otherwise tries its port.
-func leaderLives(inv state.Invitation) bool {
-	if running, known := inv.Leader.Running(); known || inv.Addr == "" {
+func leaderLives(r state.Rendezvous) bool {
+	if running, known := r.Leader.Running(); known || r.Addr == "" {
 		return running
 	}
-	conn, err := net.DialTimeout("tcp", inv.Addr, time.Second)
+	conn, err := net.DialTimeout("tcp", r.Addr, time.Second)
 	if err == nil {
 		_ = conn.Close() // nothing was sent
 	}
 	return err == nil
 }
 
-// disagreement names the terms on which a daemon differs from node 0.
+// disagreement names the settings in which a daemon differs from node 0.
 func disagreement(c *Config, theirs map[string]string) error {
 	var differences []string
-	ours := c.terms()
+	ours := c.sharedSettings()
 	for _, name := range slices.Sorted(maps.Keys(ours)) {
 		if ours[name] != theirs[name] {
 			differences = append(differences, fmt.Sprintf("%s is %s here and %s there", name, ours[name], theirs[name]))

@@ -1,4 +1,4 @@
-package mountctl
+package daemon
 
 import (
 	"github.com/lexfs/lexfs/internal/report"
@@ -11,13 +11,13 @@ type none = wire.None
 var (
 	methodHello    = wire.NewMethod[none, state.Damage]("job.hello")
 	methodJoin     = wire.NewMethod[string, []string]("job.join")
-	methodArrive   = wire.NewMethod[arrival, passage]("job.arrive")
+	methodArrive   = wire.NewMethod[barrierRequest, barrierReply]("job.arrive")
 	methodStatus   = wire.NewMethod[none, report.Node]("job.status")
-	methodFailures = wire.NewMethod[none, verdict]("job.failures")
+	methodFailures = wire.NewMethod[none, problems]("job.failures")
 	methodReady    = wire.NewMethod[none, string]("job.ready")
-	methodSync     = wire.NewMethod[none, verdict]("job.sync")
+	methodSync     = wire.NewMethod[none, problems]("job.sync")
 	methodSignal   = wire.NewMethod[none, none]("job.signal")
 	methodEnded    = wire.NewMethod[none, bool]("job.ended")
 	methodForgive  = wire.NewMethod[none, none]("job.forgive")
-	methodLeave    = wire.NewMethod[none, farewell]("job.leave")
+	methodLeave    = wire.NewMethod[none, leaveReply]("job.leave")
 )

@@ -1,8 +1,9 @@
-package mountctl
+package daemon
 
 import (
 	"context"
 	"crypto/rand"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -22,7 +23,7 @@ const (
 	// even when they are written again.
 	maxDamage = 2500
 
-	// staleGrace is how long a requeued job's node 0 may take to replace the invitation of an attempt that
+	// staleGrace is how long a requeued job's node 0 may take to replace the rendezvous of an attempt that
 	// died on another machine, and whose port something else now answers.
 	staleGrace = 3 * time.Second
 
@@ -38,9 +39,9 @@ func (d *Daemon) join(ctx context.Context) error {
 		return err
 	}
 	if c.Node == 0 {
-		err = d.invite(listen)
+		err = d.lead(listen)
 	} else {
-		err = d.answer(ctx, listen)
+		err = d.follow(ctx, listen)
 	}
 	if err != nil {
 		return err
@@ -49,15 +50,15 @@ func (d *Daemon) join(ctx context.Context) error {
 
 	giveUp := func() { _ = d.wire.Close() }
 	if c.Node == 0 {
-		giveUp = func() { d.roster.abandon(func([]int) error { return context.Cause(ctx) }) }
-		defer time.AfterFunc(c.JoinTimeout, func() { d.roster.abandon(d.neverCame) }).Stop()
+		giveUp = func() { d.addresses.abandon(func([]int) error { return context.Cause(ctx) }) }
+		defer time.AfterFunc(c.JoinTimeout, func() { d.addresses.abandon(d.neverCame) }).Stop()
 		defer time.AfterFunc(slowJoin, func() {
-			if missing := d.roster.awaited(); len(missing) > 0 {
+			if missing := d.addresses.awaited(); len(missing) > 0 {
 				c.Log.Info().Msg("waiting for " + nodeList(missing))
 			}
 		}).Stop()
 		d.wire.OnDead(func(node int) {
-			d.roster.abandon(func([]int) error { return fmt.Errorf("node %d died while the others were joining", node) })
+			d.addresses.abandon(func([]int) error { return fmt.Errorf("node %d died while the others were joining", node) })
 		})
 	}
 	stop := context.AfterFunc(ctx, giveUp)
@@ -102,19 +103,19 @@ func (d *Daemon) listen(addr string, secret []byte) (err error) {
 	methodHello.Serve(d.wire, func(int, none) (state.Damage, error) { return d.damage, nil })
 	methodJoin.Serve(d.wire, func(from int, addr string) ([]string, error) {
 		d.wire.SetPeer(from, addr)
-		d.roster.enter(from, addr)
-		return d.roster.wait()
+		d.addresses.enter(from, addr)
+		return d.addresses.wait()
 	})
 	return nil
 }
 
-// invite is node 0's part.
-func (d *Daemon) invite(listen string) (err error) {
+// lead is node 0's part of joining: it starts an attempt and publishes the rendezvous.
+func (d *Daemon) lead(listen string) (err error) {
 	c := &d.cfg
-	if err := d.supersede(); err != nil {
+	if err := d.retireOldAttempts(); err != nil {
 		return err
 	}
-	d.lookBack()
+	d.readOtherJobs()
 	secret := make([]byte, 32)
 	rand.Read(secret)
 	if err := d.listen(listen, secret); err != nil {
@@ -126,23 +127,23 @@ func (d *Daemon) invite(listen string) (err error) {
 	if err := d.assemble(); err != nil {
 		return err
 	}
-	inv := state.Invitation{Nodes: c.Nodes, Terms: c.terms(), Run: c.Run, Addr: d.wire.Addr(), Secret: secret}
-	if err := d.attempt.Invite(inv); err != nil {
+	r := state.Rendezvous{Nodes: c.Nodes, Terms: c.sharedSettings(), Run: c.Run, Addr: d.wire.Addr(), Secret: secret}
+	if err := d.attempt.Publish(r); err != nil {
 		return stateError(err)
 	}
 	return nil
 }
 
-// supersede withdraws the invitations of this job's dead attempts, and refuses to start beside a live one.
-func (d *Daemon) supersede() error {
+// retireOldAttempts withdraws the rendezvous of this job's dead attempts, and refuses to start beside a live one.
+func (d *Daemon) retireOldAttempts() error {
 	attempts, err := state.Attempts(d.top, d.cfg.Job)
 	if err != nil {
 		err = stateError(err)
 	}
 	for _, a := range attempts {
-		if inv, ok := a.Invitation(); ok && leaderLives(inv) {
+		if r, ok := a.Rendezvous(); ok && leaderLives(r) {
 			err = exit.Errorf(exit.Unable, "job %s is already running in %s: its node 0 is process %d on %s; end it, or choose another --job",
-				d.cfg.Job, d.top.Path(), inv.Leader.Pid, inv.Leader.Host)
+				d.cfg.Job, d.top.Path(), r.Leader.Pid, r.Leader.Host)
 		} else if ok {
 			a.Withdraw()
 		}
@@ -151,8 +152,8 @@ func (d *Daemon) supersede() error {
 	return err
 }
 
-// lookBack reads what other jobs have recorded here. Only node 0 does, and tells the rest.
-func (d *Daemon) lookBack() {
+// readOtherJobs reads what other jobs have recorded here. Only node 0 does, and tells the rest.
+func (d *Daemon) readOtherJobs() {
 	log := d.cfg.Log
 	ev, err := state.RecordsIn(d.top)
 	if err != nil {
@@ -169,19 +170,19 @@ func (d *Daemon) lookBack() {
 	maps.DeleteFunc(d.damage, func(_ uint64, marks []string) bool { room -= len(marks); return room < 0 })
 }
 
-// answer is the other nodes' part. The invitation that they find first may be that of a dead attempt.
-func (d *Daemon) answer(ctx context.Context, listen string) error {
+// follow is the other nodes' part. The rendezvous that they find first may be that of a dead attempt.
+func (d *Daemon) follow(ctx context.Context, listen string) error {
 	c := &d.cfg
 	ctx, cancel := context.WithTimeoutCause(ctx, c.JoinTimeout, fmt.Errorf(
 		"node 0 never came within %v; check that it has a daemon with this --job and sees %s, or raise --join-timeout", c.JoinTimeout, d.top.Path()))
 	defer cancel()
-	defer time.AfterFunc(slowJoin, func() { d.chatter().Str("job", c.Job).Str("state", d.top.Path()).Msg("waiting for node 0") }).Stop()
+	defer time.AfterFunc(slowJoin, func() { d.progress().Str("job", c.Job).Str("state", d.top.Path()).Msg("waiting for node 0") }).Stop()
 	for {
-		o, err := awaitOffer(ctx, d.top, c.Job, c.Run)
+		o, err := awaitAttempt(ctx, d.top, c.Job, c.Run)
 		if err != nil {
 			return exit.Errorf(exit.Unable, "job %s did not start: %w", c.Job, err)
 		}
-		accepted, err := d.try(ctx, o, listen)
+		accepted, err := d.greet(ctx, o, listen)
 		if accepted {
 			d.attempt = o.Attempt
 			return d.assemble()
@@ -196,10 +197,10 @@ func (d *Daemon) answer(ctx context.Context, listen string) error {
 	}
 }
 
-// try greets an invitation's node 0. It gives up without an error when that invitation is replaced.
-func (d *Daemon) try(ctx context.Context, o *offer, listen string) (accepted bool, err error) {
+// greet calls the node 0 of an attempt. It gives up without an error when a newer attempt replaces that one.
+func (d *Daemon) greet(ctx context.Context, o *openAttempt, listen string) (accepted bool, err error) {
 	c := &d.cfg
-	c.Log.Debug().Str("attempt", o.Name).Str("leader", o.Addr).Msg("found an invitation")
+	c.Log.Debug().Str("attempt", o.Name).Str("leader", o.Addr).Msg("found a rendezvous")
 	var damage state.Damage
 	greeted := make(chan error, 1)
 	refusal := disagreement(c, o.Terms)
@@ -230,22 +231,22 @@ func (d *Daemon) try(ctx context.Context, o *offer, listen string) (accepted boo
 			return false, exit.Errorf(exit.Unable, "job %s did not start: %w", c.Job, context.Cause(ctx))
 		case <-pace.next():
 		}
-		newest, err := newestOffer(d.top, c.Job, c.Run)
+		newest, err := newestAttempt(d.top, c.Job, c.Run)
 		if newest != nil {
 			_ = newest.Close() // it was only read
 		}
 		if newest == nil || newest.Name != o.Name {
 			return false, err
 		}
-		if refusal != nil && (local || time.Since(pace.start) > staleGrace) && leaderLives(o.Invitation) {
+		if refusal != nil && (local || time.Since(pace.start) > staleGrace) && leaderLives(o.Rendezvous) {
 			return false, refusal
 		}
 	}
 }
 
-// adviceOn goes by the text of the wire's error, which tells a refusal from silence in no other way.
+// adviceOn tells a node 0 that refused this daemon from one that could not be reached.
 func adviceOn(err error) string {
-	if strings.Contains(err.Error(), "(refused: ") {
+	if errors.Is(err, wire.ErrRefused) {
 		return "give each daemon a --node of its own; one cannot take the place of another, so after a death start the whole job again"
 	}
 	return "check that the nodes can reach each other there, or choose another --interface"

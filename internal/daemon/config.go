@@ -1,18 +1,15 @@
-// Package mountctl is the life of a job: its daemons join, mount, serve and leave, and `lexfs run`
-// supervises them.
+// Package daemon is the life of one node's daemon, and the calls by which others control it.
 //
-//	join.go     node 0 invites through the state directory; the others answer, and all learn the addresses
-//	daemon.go   each node puts its engine together and mounts
-//	control.go  sync, unmount and status arrive through the mount itself
-//	leave.go    all stop, then all sync, then all go; rounds.go keeps them in step, whoever has died
-//	job.go      the supervisor, which starts the daemons (launch.go) and the user's command (command.go)
-package mountctl
+//	join.go        node 0 publishes its address (rendezvous.go); the others call it, and all learn every address
+//	daemon.go      each node builds its engine and mounts
+//	control.go     sync, unmount and status arrive through the mount itself
+//	leave.go       all stop, then all sync, then all exit; barrier.go keeps them in step, whoever has died
+//	supervisor.go  the calls that `lexfs run` makes
+package daemon
 
 import (
 	"errors"
-	"os"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -52,8 +49,8 @@ type Config struct {
 	Striping                   lustre.Striping // Nodes, Extent and Log are filled in
 	Log                        zerolog.Logger
 
-	// Run names the `lexfs run` that has started this daemon. Signals then do not stop it, and its
-	// standard input is its lifeline.
+	// Run names the `lexfs run` that has started this daemon. Signals then do not stop it, and it
+	// leaves when its standard input ends.
 	Run string
 }
 
@@ -80,17 +77,17 @@ func (c *Config) striping() lustre.Striping {
 	return s
 }
 
-// terms are the settings that must be the same on all nodes, by the name that the user knows them by.
-func (c *Config) terms() map[string]string {
+// sharedSettings returns the values that must be the same on all nodes, by the name that the user knows them by.
+func (c *Config) sharedSettings() map[string]string {
 	extent := size.Flag(c.Extent)
 	digest := c.Rules.Digest()
 	if digest == "" {
 		digest = "none"
 	}
 	return map[string]string{
-		termVersion:     version.String(),
+		settingVersion:  version.String(),
 		"--nodes":       strconv.Itoa(c.Nodes),
-		termEncrypt:     strconv.FormatBool(c.Encrypt),
+		settingEncrypt:  strconv.FormatBool(c.Encrypt),
 		"--extent":      extent.String(),
 		"--placement":   c.Placement,
 		"--consistency": c.Consistency,
@@ -100,17 +97,6 @@ func (c *Config) terms() map[string]string {
 }
 
 const (
-	termVersion = "lexfs version"
-	termEncrypt = "--encrypt"
+	settingVersion = "lexfs version"
+	settingEncrypt = "--encrypt"
 )
-
-const nodeMark = "{node}"
-
-func forNode(pattern string, node int) string {
-	return strings.ReplaceAll(pattern, nodeMark, strconv.Itoa(node))
-}
-
-func hostname() string {
-	name, _ := os.Hostname() // only for messages
-	return name
-}
