@@ -6,14 +6,16 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
+	"github.com/lexfs/lexfs/fusefs/internal/inodes"
 	"github.com/lexfs/lexfs/internal/backing"
+	"github.com/lexfs/lexfs/internal/control"
 )
 
 // bufferHint is the st_blksize of a shuffled file, which stdio and Python take as their buffer's size.
 // Lustre's megabytes would be read back at every fseek, and a page costs a trip through FUSE for each.
 const bufferHint = 32 << 10
 
-func attrOf(st *unix.Stat_t, k kind) fuse.Attr {
+func attrOf(st *unix.Stat_t, k inodes.Kind) fuse.Attr {
 	a := fuse.Attr{
 		Ino: st.Ino, Size: uint64(st.Size), Blocks: uint64(st.Blocks), Blksize: uint32(st.Blksize),
 		Mode: st.Mode, Nlink: uint32(st.Nlink), Owner: fuse.Owner{Uid: st.Uid, Gid: st.Gid}, Rdev: uint32(st.Rdev),
@@ -21,7 +23,7 @@ func attrOf(st *unix.Stat_t, k kind) fuse.Attr {
 		Mtime: uint64(st.Mtim.Sec), Mtimensec: uint32(st.Mtim.Nsec),
 		Ctime: uint64(st.Ctim.Sec), Ctimensec: uint32(st.Ctim.Nsec),
 	}
-	if k == kindShuffled {
+	if k == inodes.Shuffled {
 		a.Blksize = bufferHint
 	}
 	return a
@@ -29,16 +31,16 @@ func attrOf(st *unix.Stat_t, k kind) fuse.Attr {
 
 func (fs *filesystem) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
 	var fresh bool
-	if out.Attr, fresh = fs.inodes.recall(in.NodeId, in.Pid); fresh {
+	if out.Attr, fresh = fs.inodes.Recall(in.NodeId, in.Pid); fresh {
 		return fuse.OK
 	}
-	n, path, h := fs.inodes.borrow(in.NodeId)
+	n, path, h := fs.inodes.Borrow(in.NodeId)
 	defer h.giveBack()
 	err := fs.describe(n, path, h, &out.Attr)
-	if n.kind == kindPassthrough && in.Flags()&fuse.FUSE_GETATTR_FH != 0 {
+	if n.Kind == inodes.Passthrough && in.Flags()&fuse.FUSE_GETATTR_FH != 0 {
 		// The kernel is about to read, and will trust its pages if the time is unchanged, but Lustre's
 		// times are whole seconds. So it is told a new one. stat(2) asks without a handle.
-		out.Mtimensec = (out.Mtimensec + n.reads.Add(1)) % 1e9
+		out.Mtimensec = (out.Mtimensec + n.Reads.Add(1)) % 1e9
 	}
 	return fs.status(err)
 }
@@ -47,34 +49,34 @@ func (fs *filesystem) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.A
 func (fs *filesystem) describe(n *inode, path string, h *handle, attr *fuse.Attr) (err error) {
 	var st unix.Stat_t
 	switch {
-	case n.kind == kindControl:
-		st = controlStat()
+	case n.Kind == inodes.Control:
+		st = control.Stat()
 	case h != nil:
 		st, err = h.content.Stat()
-	case n.format == unix.S_IFDIR:
+	case n.Format == unix.S_IFDIR:
 		st, err = fs.Backing.Stat(path)
-		if errors.Is(err, unix.ENOENT) || err == nil && st.Ino != attr.Ino && n.id != fuse.FUSE_ROOT_ID {
+		if errors.Is(err, unix.ENOENT) || err == nil && st.Ino != attr.Ino && n.ID != fuse.FUSE_ROOT_ID {
 			attr.Nlink = 0 // removed, and still open or someone's working directory
 			return nil
 		}
 	default:
 		st, _, err = fs.stat(path)
 	}
-	if err == nil && st.Mode&unix.S_IFMT != n.format {
+	if err == nil && st.Mode&unix.S_IFMT != n.Format {
 		err = unix.ESTALE // the kernel looks the name up again
 	}
 	if err == nil {
-		*attr = attrOf(&st, n.kind)
+		*attr = attrOf(&st, n.Kind)
 	}
 	return err
 }
 
 // withObject calls do with the backing object of an inode. Blocks have none, and give the answer virtual.
 func (fs *filesystem) withObject(id uint64, virtual error, do func(backing.Inode) error) error {
-	n, path, h := fs.inodes.borrow(id)
+	n, path, h := fs.inodes.Borrow(id)
 	defer h.giveBack()
 	switch {
-	case n.kind == kindBlock || n.kind == kindControl:
+	case n.Kind == inodes.Block || n.Kind == inodes.Control:
 		return virtual
 	case h != nil:
 		return do(h.content.Inode())
@@ -83,8 +85,8 @@ func (fs *filesystem) withObject(id uint64, virtual error, do func(backing.Inode
 }
 
 func (fs *filesystem) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrOut) fuse.Status {
-	out.Attr, _ = fs.inodes.recall(in.NodeId, in.Pid)
-	n, path, h := fs.inodes.borrow(in.NodeId)
+	out.Attr, _ = fs.inodes.Recall(in.NodeId, in.Pid)
+	n, path, h := fs.inodes.Borrow(in.NodeId)
 	defer h.giveBack()
 	var err error
 	valid := in.Valid
@@ -95,11 +97,11 @@ func (fs *filesystem) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.A
 			own.writer.Store(in.Pid)
 			err = fs.resize(own, path, int64(size))
 		} else if err = fs.stillNamed(h, path); err == nil {
-			err = fs.truncatePath(n.kind, path, int64(size))
+			err = fs.truncatePath(n.Kind, path, int64(size))
 		}
 	}
 	// A later flush would move the time again.
-	if err == nil && valid&fuse.FATTR_MTIME != 0 && n.kind == kindShuffled {
+	if err == nil && valid&fuse.FATTR_MTIME != 0 && n.Kind == inodes.Shuffled {
 		if h != nil {
 			err = h.content.(shuffled).Drain()
 		} else {

@@ -5,17 +5,19 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/fusefs/internal/inodes"
 )
 
 func (fs *filesystem) OpenDir(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
 	// Listing waits for the first read, since most directories are opened only as a place to start from.
-	if attr, _ := fs.inodes.recall(in.NodeId, in.Pid); attr.Mode&0o444 != 0o444 {
+	if attr, _ := fs.inodes.Recall(in.NodeId, in.Pid); attr.Mode&0o444 != 0o444 {
 		access := fuse.AccessIn{InHeader: in.InHeader, Mask: unix.R_OK}
 		if status := fs.Access(nil, &access); !status.Ok() {
 			return status
 		}
 	}
-	fh, err := fs.handles.reserve(kindOther)
+	fh, err := fs.handles.reserve(inodes.Other)
 	if err == nil {
 		fs.handles.put(&handle{fh: fh})
 		out.Fh = fh
@@ -29,7 +31,7 @@ func (fs *filesystem) ReadDir(_ <-chan struct{}, in *fuse.ReadIn, out *fuse.DirE
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if in.Offset == 0 || h.entries == nil {
-		_, dir := fs.inodes.get(in.NodeId)
+		_, dir := fs.inodes.Get(in.NodeId)
 		var err error
 		if h.entries, err = fs.list(dir); err != nil {
 			return fs.status(err)
@@ -53,8 +55,8 @@ func (fs *filesystem) list(dir string) ([]fuse.DirEntry, error) {
 		return nil, err
 	}
 	entries := append(make([]fuse.DirEntry, 0, 2+len(stored)+len(blocks)),
-		fuse.DirEntry{Name: ".", Mode: unix.S_IFDIR, Ino: fs.inodes.number(dir)},
-		fuse.DirEntry{Name: "..", Mode: unix.S_IFDIR, Ino: fs.inodes.number(path.Dir(dir))})
+		fuse.DirEntry{Name: ".", Mode: unix.S_IFDIR, Ino: fs.inodes.Number(dir)},
+		fuse.DirEntry{Name: "..", Mode: unix.S_IFDIR, Ino: fs.inodes.Number(path.Dir(dir))})
 	unlisted := make(map[string]bool, len(blocks))
 	for _, name := range blocks {
 		unlisted[name] = true
@@ -77,6 +79,6 @@ func (fs *filesystem) list(dir string) ([]fuse.DirEntry, error) {
 func (fs *filesystem) ReleaseDir(in *fuse.ReleaseIn) { fs.handles.drop(in.Fh) }
 
 func (fs *filesystem) FsyncDir(_ <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
-	_, dir := fs.inodes.get(in.NodeId)
+	_, dir := fs.inodes.Get(in.NodeId)
 	return fs.status(fs.Backing.SyncDir(dir))
 }

@@ -3,16 +3,14 @@
 // The kernel may cache nothing: names and attributes have no lifetime, and files use direct I/O.
 // Passthrough files alone go through the page cache, so that they can be mapped.
 //
-// The kernel holds an inode's lock across a direct write or an fsync, so ranks that shared an inode would
-// queue behind each other. Each calling thread is therefore given its own inode for a regular file.
-//
-// An inode is reached through one of its open handles if it has any, which works whatever has become of
-// its name, and otherwise by its path.
+// Each calling thread has its own inode for a regular file; package inodes says why. An inode is reached through
+// one of its open handles if it has any, which works whatever has become of its name, and otherwise by its path.
 //
 // A signal to the caller cancels its request. Only waits for a lock or a control reply heed that: a write
 // is never left half done.
 //
-// A process must not use the mount that it serves.
+// A process must not use the mount that it serves. The package exports only what mountctl needs, and none of
+// it is meant for other programs.
 package fusefs
 
 import (
@@ -24,7 +22,9 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
+	"github.com/lexfs/lexfs/fusefs/internal/inodes"
 	"github.com/lexfs/lexfs/internal/coalesce"
+	"github.com/lexfs/lexfs/internal/control"
 	"github.com/lexfs/lexfs/internal/wire"
 )
 
@@ -38,13 +38,13 @@ type filesystem struct {
 	device uint64 // the backing directory's
 	self   string // the mount point's path in the backing, if it lies inside
 
-	inodes  *inodes
+	inodes  *inodes.Table[*handle]
 	handles *handles
 	retries retries
 	lookups coalesce.Group[string, found]
 
 	views    atomic.Int64
-	controls controls
+	controls control.Files
 	crossing sync.Once
 }
 

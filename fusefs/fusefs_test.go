@@ -89,8 +89,8 @@ func TestEachThreadHasItsOwnInodeUntilForgotten(t *testing.T) {
 			fs.Forget(e.NodeId, 1)
 		}
 	}
-	if len(fs.inodes.byID) != 2 || len(fs.inodes.byPath) != 1 {
-		t.Errorf("left %v and %v", fs.inodes.byID, fs.inodes.byPath)
+	if ids, paths := fs.inodes.Len(); ids != 2 || paths != 1 {
+		t.Errorf("left %d inodes and %d paths", ids, paths)
 	}
 }
 
@@ -110,10 +110,8 @@ func TestStatAsksTheBackingOnce(t *testing.T) {
 	fs := unmounted(t, func(backing.Op, string) error { calls++; return nil })
 	path := filepath.Join(fs.Backing.Path(), "small")
 	must(t, os.WriteFile(path, []byte("x"), 0o644))
-	calls = 0
+	calls, fs.inodes.FreshFor = 0, time.Hour // however slow this machine is
 	in, out := fuse.GetAttrIn{InHeader: header(lookup(t, fs, "small", 1).NodeId, 1)}, fuse.AttrOut{}
-	n := fs.inodes.byID[in.NodeId]
-	n.fresh = n.fresh.AddDate(1, 0, 0) // however slow this machine is
 	expect(t, "getattr", fs.GetAttr(nil, &in, &out), fuse.OK)
 	if calls != 1 || out.Size != 1 {
 		t.Errorf("%d calls gave size %d", calls, out.Size)
@@ -167,16 +165,6 @@ func TestErrno(t *testing.T) {
 		fmt.Errorf("on this backing: %w", unix.ENOSYS): unix.EOPNOTSUPP,
 	} {
 		expect(t, err.Error(), fs.status(err), fuse.Status(want))
-	}
-}
-
-func TestControlLeavesAPlainFileAlone(t *testing.T) {
-	dir := t.TempDir()
-	planted := filepath.Join(dir, controlName)
-	must(t, os.WriteFile(planted, []byte("mine"), 0o644))
-	_, err := Control(dir, []byte("status"))
-	if left, _ := os.ReadFile(planted); !errors.Is(err, unix.ENOENT) || string(left) != "mine" {
-		t.Errorf("got %v, and the file holds %q", err, left)
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
+	"github.com/lexfs/lexfs/fusefs/internal/inodes"
 	"github.com/lexfs/lexfs/internal/locks"
 	"github.com/lexfs/lexfs/layout"
 )
@@ -42,6 +43,19 @@ type handle struct {
 	entries  []fuse.DirEntry
 }
 
+type inode = inodes.Inode[*handle]
+
+func (h *handle) Key() locks.Key { return h.key }
+func (h *handle) Writable() bool { return h.flags&unix.O_ACCMODE != unix.O_RDONLY }
+func (h *handle) Lend()          { h.borrowed.Add(1) }
+
+// giveBack ends a loan from the inode table, which may have had no handle to lend.
+func (h *handle) giveBack() {
+	if h != nil {
+		h.borrowed.Done()
+	}
+}
+
 // handles numbers the open handles. Reads and writes find theirs without a lock.
 type handles struct {
 	slots []atomic.Pointer[handle]
@@ -66,9 +80,9 @@ func newHandles(limit int) *handles {
 }
 
 // reserve takes a number before anything is opened, so that a refused open creates and truncates nothing.
-func (t *handles) reserve(k kind) (uint64, error) {
+func (t *handles) reserve(k inodes.Kind) (uint64, error) {
 	limit := len(t.slots)
-	if k != kindControl {
+	if k != inodes.Control {
 		limit -= spareHandles
 	}
 	t.mu.Lock()

@@ -7,6 +7,8 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
+	"github.com/lexfs/lexfs/fusefs/internal/inodes"
+	"github.com/lexfs/lexfs/internal/control"
 	"github.com/lexfs/lexfs/layout"
 )
 
@@ -20,7 +22,7 @@ func (fs *filesystem) Writev(_ <-chan struct{}, in *fuse.WriteIn, data [][]byte)
 		return 0, fuse.EINVAL
 	}
 	if h.described.Load() && (appending || off+int64(len(p)) > view.Below(h.payload)) {
-		if err := fs.undescribe(h, fs.inodes.pathOf(h.inode)); err != nil {
+		if err := fs.undescribe(h, fs.inodes.PathOf(h.inode)); err != nil {
 			return 0, fs.status(err)
 		}
 	}
@@ -53,7 +55,7 @@ func (fs *filesystem) Writev(_ <-chan struct{}, in *fuse.WriteIn, data [][]byte)
 
 func (fs *filesystem) Read(cancel <-chan struct{}, in *fuse.ReadIn, p []byte) (fuse.ReadResult, fuse.Status) {
 	h, off := fs.handles.get(in.Fh), int64(in.Offset)
-	if c, ok := h.content.(*control); ok && !c.await(cancel) {
+	if c, ok := h.content.(*control.File); ok && !c.Await(cancel) {
 		return nil, fuse.EINTR
 	}
 	view := h.view.Load()
@@ -92,7 +94,7 @@ func (fs *filesystem) Fallocate(_ <-chan struct{}, in *fuse.FallocateIn) fuse.St
 	if h.described.Load() && in.Mode != unix.FALLOC_FL_KEEP_SIZE {
 		st, err := h.content.Stat()
 		if err == nil && (in.Mode != 0 || off+n > st.Size) {
-			err = fs.undescribe(h, fs.inodes.pathOf(h.inode))
+			err = fs.undescribe(h, fs.inodes.PathOf(h.inode))
 		}
 		if err != nil {
 			return fs.status(err)
@@ -114,7 +116,7 @@ func (fs *filesystem) resize(h *handle, path string, size int64) error {
 	return h.content.Truncate(size)
 }
 
-func (fs *filesystem) truncatePath(k kind, path string, size int64) error {
+func (fs *filesystem) truncatePath(k inodes.Kind, path string, size int64) error {
 	h, err := fs.open(path, k, unix.O_WRONLY, 0)
 	if err != nil {
 		return err

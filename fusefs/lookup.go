@@ -3,30 +3,33 @@ package fusefs
 import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/fusefs/internal/inodes"
+	"github.com/lexfs/lexfs/internal/control"
 )
 
 // kindOf says what would serve a regular file of this name.
-func (fs *filesystem) kindOf(path string) kind {
+func (fs *filesystem) kindOf(path string) inodes.Kind {
 	switch {
 	case fs.Blocks.IsBlock(path):
-		return kindBlock
+		return inodes.Block
 	case fs.Rules.Passthrough(path):
-		return kindPassthrough
+		return inodes.Passthrough
 	}
-	return kindShuffled
+	return inodes.Shuffled
 }
 
 // stat is lstat(2) as the job sees it.
-func (fs *filesystem) stat(path string) (st unix.Stat_t, k kind, err error) {
-	if k = fs.kindOf(path); k == kindBlock {
+func (fs *filesystem) stat(path string) (st unix.Stat_t, k inodes.Kind, err error) {
+	if k = fs.kindOf(path); k == inodes.Block {
 		st, err = fs.Blocks.Stat(path)
-	} else if err = fs.Blocks.Settle(path); err == nil && k == kindPassthrough {
+	} else if err = fs.Blocks.Settle(path); err == nil && k == inodes.Passthrough {
 		st, err = fs.Backing.Stat(path)
 	} else if err == nil {
 		st, err = fs.Node.Stat(path)
 	}
 	if st.Mode&unix.S_IFMT != unix.S_IFREG {
-		k = kindOther
+		k = inodes.Other
 	}
 	// Files are told apart by inode number, which another filesystem would repeat.
 	if err == nil && st.Mode&unix.S_IFMT == unix.S_IFDIR && st.Dev != fs.device {
@@ -41,13 +44,13 @@ func (fs *filesystem) stat(path string) (st unix.Stat_t, k kind, err error) {
 // found is what stat says of a name.
 type found struct {
 	st   unix.Stat_t
-	kind kind
+	kind inodes.Kind
 }
 
-func (fs *filesystem) entry(path string, k kind, st *unix.Stat_t, thread uint32, out *fuse.EntryOut) *inode {
+func (fs *filesystem) entry(path string, k inodes.Kind, st *unix.Stat_t, thread uint32, out *fuse.EntryOut) *inode {
 	out.Attr = attrOf(st, k)
-	n := fs.inodes.enter(path, k, &out.Attr, thread)
-	out.NodeId, out.Generation = n.id, n.id
+	n := fs.inodes.Enter(path, k, &out.Attr, thread)
+	out.NodeId, out.Generation = n.ID, n.ID
 	return n
 }
 
@@ -65,9 +68,9 @@ func (fs *filesystem) lookup(path string, thread uint32, out *fuse.EntryOut) err
 }
 
 func (fs *filesystem) Lookup(_ <-chan struct{}, in *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
-	if name == controlName && in.NodeId == fuse.FUSE_ROOT_ID {
-		st := controlStat()
-		out.NodeId, out.Attr = controlID, attrOf(&st, kindControl)
+	if name == control.Name && in.NodeId == fuse.FUSE_ROOT_ID {
+		st := control.Stat()
+		out.NodeId, out.Attr = inodes.ControlID, attrOf(&st, inodes.Control)
 		return fuse.OK
 	}
 	path, err := fs.child(in.NodeId, name, unix.ENOENT)
@@ -80,4 +83,4 @@ func (fs *filesystem) Lookup(_ <-chan struct{}, in *fuse.InHeader, name string, 
 	return fs.status(err)
 }
 
-func (fs *filesystem) Forget(id, lookups uint64) { fs.inodes.forget(id, lookups) }
+func (fs *filesystem) Forget(id, lookups uint64) { fs.inodes.Forget(id, lookups) }

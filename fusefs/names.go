@@ -7,6 +7,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
+	"github.com/lexfs/lexfs/fusefs/internal/inodes"
 	"github.com/lexfs/lexfs/internal/backing"
 )
 
@@ -22,7 +23,7 @@ func join(dir, name string) string {
 
 // child returns the path of a name in a directory, or the given refusal if the mount hides it.
 func (fs *filesystem) child(dir uint64, name string, refusal error) (string, error) {
-	_, parent := fs.inodes.get(dir)
+	_, parent := fs.inodes.Get(dir)
 	path := join(parent, name)
 	if fs.hidden(path, name) {
 		return "", refusal
@@ -94,9 +95,9 @@ func (fs *filesystem) Symlink(_ <-chan struct{}, in *fuse.InHeader, target, name
 }
 
 func (fs *filesystem) Link(_ <-chan struct{}, in *fuse.LinkIn, name string, out *fuse.EntryOut) fuse.Status {
-	n, from, h := fs.inodes.borrow(in.Oldnodeid)
+	n, from, h := fs.inodes.Borrow(in.Oldnodeid)
 	defer h.giveBack()
-	if n.kind == kindBlock || n.kind == kindControl {
+	if n.Kind == inodes.Block || n.Kind == inodes.Control {
 		return fuse.EPERM
 	}
 	if err := fs.stillNamed(h, from); err != nil {
@@ -119,7 +120,7 @@ func (fs *filesystem) stillNamed(h *handle, path string) error {
 }
 
 func (fs *filesystem) Readlink(_ <-chan struct{}, in *fuse.InHeader) ([]byte, fuse.Status) {
-	_, path := fs.inodes.get(in.NodeId)
+	_, path := fs.inodes.Get(in.NodeId)
 	target, err := fs.Backing.Readlink(path)
 	if errors.Is(err, unix.EINVAL) && !fs.isSecondTry(in.Pid) { // replaced since the lookup
 		fs.keepRetry(in.Pid, retry{})
@@ -161,7 +162,7 @@ func (fs *filesystem) remove(in *fuse.InHeader, name string, do func(path string
 		err = do(path)
 	}
 	if err == nil {
-		fs.inodes.unlink(path)
+		fs.inodes.Unlink(path)
 	}
 	return fs.status(err)
 }
@@ -175,10 +176,10 @@ func (fs *filesystem) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldName, newN
 	if strings.HasPrefix(fs.self, from+"/") || strings.HasPrefix(fs.self, to+"/") {
 		return fuse.EBUSY
 	}
-	tree := fs.inodes.isDir(from) || fs.inodes.isDir(to)
+	tree := fs.inodes.IsDir(from) || fs.inodes.IsDir(to)
 	err := fs.Blocks.Rename(from, to, uint(in.Flags))
 	if err == nil {
-		fs.inodes.move(from, to, uint(in.Flags), tree)
+		fs.inodes.Move(from, to, uint(in.Flags), tree)
 	}
 	return fs.status(err)
 }

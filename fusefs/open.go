@@ -6,6 +6,8 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
+	"github.com/lexfs/lexfs/fusefs/internal/inodes"
+	"github.com/lexfs/lexfs/fusefs/internal/passthrough"
 	"github.com/lexfs/lexfs/layout"
 	"github.com/lexfs/lexfs/shuffle"
 )
@@ -18,15 +20,15 @@ func openFlags(flags uint32) int {
 
 // kernelFlags chooses between direct I/O and the page cache, which would cut an append in two at a
 // page's edge and let another node's come between.
-func kernelFlags(k kind, flags uint32) uint32 {
-	if k == kindPassthrough && flags&unix.O_APPEND == 0 {
+func kernelFlags(k inodes.Kind, flags uint32) uint32 {
+	if k == inodes.Passthrough && flags&unix.O_APPEND == 0 {
 		return 0
 	}
 	return fuse.FOPEN_DIRECT_IO
 }
 
 // open returns a handle that the kernel does not know of yet.
-func (fs *filesystem) open(path string, k kind, flags int, mode uint32) (*handle, error) {
+func (fs *filesystem) open(path string, k inodes.Kind, flags int, mode uint32) (*handle, error) {
 	fh, err := fs.handles.reserve(k)
 	if err != nil {
 		return nil, err
@@ -34,9 +36,9 @@ func (fs *filesystem) open(path string, k kind, flags int, mode uint32) (*handle
 	h := &handle{fh: fh, flags: flags}
 	h.view.Store(layout.Identity)
 	switch k {
-	case kindControl:
-		h.content = fs.newControl()
-	case kindBlock:
+	case inodes.Control:
+		h.content = fs.controls.Open(fs.Control)
+	case inodes.Block:
 		var b block
 		b.Block, err = fs.Blocks.Open(path, flags, mode)
 		h.content, h.key.Name = b, path
@@ -50,7 +52,7 @@ func (fs *filesystem) open(path string, k kind, flags int, mode uint32) (*handle
 	return h, nil
 }
 
-func (fs *filesystem) openOrdinary(h *handle, path string, k kind, mode uint32) (err error) {
+func (fs *filesystem) openOrdinary(h *handle, path string, k inodes.Kind, mode uint32) (err error) {
 	if err := fs.Blocks.Settle(path); err != nil {
 		return err
 	}
@@ -70,7 +72,7 @@ func (fs *filesystem) openOrdinary(h *handle, path string, k kind, mode uint32) 
 		described = false
 	}
 	h.described.Store(described)
-	if k == kindShuffled {
+	if k == inodes.Shuffled {
 		var s shuffled
 		if s.Handle, err = fs.Node.Open(path, flags, mode, shuffle.OpenOptions{}); err == nil {
 			h.content, h.key.Ino = s, s.Ino()
@@ -88,7 +90,7 @@ func (fs *filesystem) openOrdinary(h *handle, path string, k kind, mode uint32) 
 	if err != nil {
 		return errors.Join(err, f.Close())
 	}
-	h.content = &passthrough{File: f, appending: flags&unix.O_APPEND != 0, report: func(err error) { fs.Node.Report(path, err) }}
+	h.content = passthrough.New(f, flags, func(err error) { fs.Node.Report(path, err) })
 	h.key.Ino = st.Ino
 	return nil
 }
@@ -113,7 +115,8 @@ func (fs *filesystem) discard(h *handle) {
 
 // adopt gives a handle to the kernel, or discards it.
 func (fs *filesystem) adopt(n *inode, h *handle, thread, flags uint32, out *fuse.OpenOut) error {
-	if err := fs.inodes.attach(n, h); err != nil {
+	h.inode = n
+	if err := fs.inodes.Attach(n, h); err != nil {
 		fs.discard(h)
 		return err
 	}
@@ -121,12 +124,12 @@ func (fs *filesystem) adopt(n *inode, h *handle, thread, flags uint32, out *fuse
 		h.writer.Store(thread)
 	}
 	fs.handles.put(h)
-	out.Fh, out.OpenFlags = h.fh, kernelFlags(n.kind, flags)
+	out.Fh, out.OpenFlags = h.fh, kernelFlags(n.Kind, flags)
 	return nil
 }
 
 func (fs *filesystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
-	n, path, other := fs.inodes.borrow(in.NodeId)
+	n, path, other := fs.inodes.Borrow(in.NodeId)
 	flags, second := openFlags(in.Flags), fs.isSecondTry(in.Pid)
 	h, err := fs.openedAhead(in.Pid, path, flags, other)
 	if h == nil && err == nil && flags&unix.O_TRUNC != 0 {
@@ -134,13 +137,13 @@ func (fs *filesystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut
 	}
 	other.giveBack()
 	if h == nil && err == nil {
-		h, err = fs.open(path, n.kind, flags, 0)
+		h, err = fs.open(path, n.Kind, flags, 0)
 	}
 	if err == nil {
 		err = fs.adopt(n, h, in.Pid, in.Flags, out)
 	}
 	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ELOOP) && !second || errors.Is(err, unix.ESTALE) {
-		fs.expectRetry(in.Pid, path, n.kind, flags)
+		fs.expectRetry(in.Pid, path, n.Kind, flags)
 		err = unix.ESTALE
 	}
 	return fs.status(err)
@@ -167,14 +170,14 @@ func (fs *filesystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, 
 	}
 	n := fs.entry(path, k, &st, in.Pid, &out.EntryOut)
 	if err = fs.adopt(n, h, in.Pid, in.Flags, &out.OpenOut); err != nil {
-		fs.inodes.forget(n.id, 1)
+		fs.inodes.Forget(n.ID, 1)
 	}
 	return fs.status(err)
 }
 
-func (fs *filesystem) create(path string, k kind, in *fuse.CreateIn) (*handle, error) {
+func (fs *filesystem) create(path string, k inodes.Kind, in *fuse.CreateIn) (*handle, error) {
 	flags := openFlags(in.Flags) | unix.O_CREAT
-	if k == kindBlock {
+	if k == inodes.Block {
 		return fs.open(path, k, flags, in.Mode&0o7777&^in.Umask)
 	}
 	mode, lost := fs.creationMode(in.Mode&0o7777, in.Umask)
@@ -218,7 +221,8 @@ func (fs *filesystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
 func (fs *filesystem) release(h *handle) {
 	fs.deliverIfLocked(h)
 	_ = fs.Locks.Release(h.key, h.fh) // as in Flush
-	fs.inodes.detach(h)
+	fs.inodes.Detach(h.inode, h)
+	h.borrowed.Wait()
 	fs.discard(h)
 }
 

@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/fusefs/internal/inodes"
 )
 
 // An open(2) of an existing name is a lookup and then an open, and another node may remove the name in
@@ -21,7 +23,7 @@ const (
 
 type retry struct {
 	path    string
-	kind    kind
+	kind    inodes.Kind
 	flags   int
 	lookups int
 	handle  *handle
@@ -47,8 +49,8 @@ func (fs *filesystem) keepRetry(thread uint32, r retry) {
 	}
 }
 
-func (fs *filesystem) expectRetry(thread uint32, path string, k kind, flags int) {
-	if k == kindShuffled || k == kindPassthrough {
+func (fs *filesystem) expectRetry(thread uint32, path string, k inodes.Kind, flags int) {
+	if k == inodes.Shuffled || k == inodes.Passthrough {
 		fs.keepRetry(thread, retry{path: path, kind: k, flags: flags})
 	}
 }

@@ -9,8 +9,8 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/lexfs/lexfs/fusefs"
 	"github.com/lexfs/lexfs/internal/checkpoint/check"
+	"github.com/lexfs/lexfs/internal/control"
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/mounts"
 	"github.com/lexfs/lexfs/internal/report"
@@ -168,7 +168,7 @@ func notMounted(dir string) error {
 
 func ask(mountpoint string, req request) (res response, err error) {
 	text, _ := json.Marshal(req) // plain data cannot fail
-	text, err = fusefs.Control(mountpoint, text)
+	text, err = control.Call(mountpoint, text)
 	switch {
 	case err != nil && mounts.Stale(mountpoint):
 		return res, exit.Errorf(exit.Data, "the daemon of %s has died, and what it had not stored is lost; `lexfs check` on the backing directory names the files", mountpoint)

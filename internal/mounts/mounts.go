@@ -15,13 +15,12 @@ import (
 	"github.com/rs/zerolog"
 	"golang.org/x/sys/unix"
 
-	"github.com/lexfs/lexfs/fusefs"
 	"github.com/lexfs/lexfs/internal/backing"
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/site"
 )
 
-const mountType = "fuse.lexfs"
+const mountType = "fuse." + Subtype
 
 // NodeMark stands for a node's index in a path.
 const NodeMark = "{node}"
@@ -99,7 +98,7 @@ func ClearStale(name string, log zerolog.Logger) error {
 			return nil
 		}
 		log.Warn().Str("mountpoint", mountpoint).Msg("removing the mount of a dead daemon; `lexfs check` names the files that it left incomplete")
-		if err := fusefs.Unmount(mountpoint); err != nil {
+		if err := Detach(mountpoint); err != nil {
 			if again, ok := Containing(mountpoint); ok && again == mountpoint && Stale(mountpoint) {
 				return exit.Errorf(exit.Unable, "cannot remove the dead mount at %s: %w; try `fusermount3 -uz` on it", mountpoint, err)
 			}
