@@ -21,6 +21,7 @@ type bench struct {
 	benchmark.Config
 	cluster *cluster.Cluster
 	mpi     *toolchain
+	links   string // see capLinks; empty without --backing-rate
 	result  *results
 }
 
@@ -37,6 +38,14 @@ func Run(ctx context.Context, cfg benchmark.Config) (benchmark.Result, error) {
 	if err != nil {
 		return nil, err
 	}
+	if cl.Launcher != nil && cfg.BackingRate > 0 {
+		return nil, exit.Errorf(exit.Usage, "--backing-rate is for simulated nodes: give --local-nodes")
+	}
+	for _, name := range cfg.Ways {
+		if cl.Launcher != nil && benchmark.WayNamed(name).Apart {
+			return nil, exit.Errorf(exit.Usage, "the way %s is for simulated nodes, and these are apart already", name)
+		}
+	}
 	scales, err := planScales(cfg, cl.Nodes, cl.Launcher != nil)
 	if err != nil {
 		return nil, exit.Errorf(exit.Usage, "%w", err)
@@ -48,7 +57,14 @@ func Run(ctx context.Context, cfg benchmark.Config) (benchmark.Result, error) {
 	if err := fits(cl, scales[len(scales)-1]); err != nil {
 		return nil, err
 	}
-	b := &bench{Config: cfg, cluster: cl, result: &results{Setting: cl.Setting(), Repeat: cfg.Repeat, Scales: scales, Notes: []string{}}}
+	b := &bench{Config: cfg, cluster: cl, result: &results{Setting: cl.Setting(), BackingRate: cfg.BackingRate, Repeat: cfg.Repeat, Scales: scales, Notes: []string{}}}
+	if cfg.BackingRate > 0 {
+		var remove func()
+		if b.links, remove, err = capLinks(cl, cfg.BackingRate); err != nil {
+			return nil, err
+		}
+		defer remove()
+	}
 	b.mpi = newToolchain(ctx, cl, cfg.MPIExec)
 	for _, scale := range scales {
 		if err := b.measure(ctx, scale); err != nil {
@@ -73,7 +89,7 @@ func (b *bench) measure(ctx context.Context, scale *scaleResult) error {
 	defer group.Close()
 
 	for _, w := range benchmark.Ways {
-		if len(b.Ways) == 0 || slices.Contains(b.Ways, w.Name) {
+		if len(b.Ways) == 0 && (!w.Apart || cl.Launcher == nil) || slices.Contains(b.Ways, w.Name) {
 			scale.Ways = append(scale.Ways, &wayResult{Name: w.Name})
 		}
 	}

@@ -83,9 +83,28 @@ func TestWaysWithMPI(t *testing.T) {
 	t.Setenv("OMPI_ALLOW_RUN_AS_ROOT", "1")
 	t.Setenv("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")
 	dir := t.TempDir()
-	r := measure(t, dir, dir, "--local-nodes", "2", "--repeat", "1", "--measure", "read", "--mpicc", "mpicc.openmpi", "--ways", "romio,ompio,interposer,run-by-run")
-	if order := r.Scales[0].Order; len(order) != 4 {
+	r := measure(t, dir, dir, "--local-nodes", "2", "--repeat", "1", "--measure", "read", "--mpicc", "mpicc.openmpi", "--ways", "romio,ompio,romio-tcp,ompio-tcp,interposer,run-by-run")
+	if order := r.Scales[0].Order; len(order) != 6 {
 		t.Errorf("ran only %v", order)
+	}
+}
+
+// A cap gives a least time, which load can only add to.
+func TestBackingRateHoldsForEveryWay(t *testing.T) {
+	dir, links := t.TempDir(), t.TempDir()
+	t.Setenv("TMPDIR", links)
+	const bytes, rate = 7 * 6 * 4 * 4 * 6000, 16e6
+	r := measure(t, dir, dir, "--local-nodes", "1", "--element", "6000", "--backing-rate", "16 MB/s", "--ways", "raw,blocks", "--repeat", "1", "--measure", "read")
+	for _, o := range r.Scales[0].Ways {
+		if least := bytes / rate; o.Write.Seconds.Min < least || o.ColdRead.Seconds.Min < least {
+			t.Errorf("%s beat the cap: %+v", o.Name, o)
+		}
+	}
+	if !strings.Contains(r.Page().Verdict, "simulated") {
+		t.Errorf("the verdict does not say that it is simulated: %s", r.Page().Verdict)
+	}
+	if left, _ := filepath.Glob(links + "/lexfs-links-*"); len(left) > 0 {
+		t.Errorf("left behind: %v", left)
 	}
 }
 
@@ -141,6 +160,7 @@ func TestRefusals(t *testing.T) {
 		"--global 9999.9999.9999.99":                  {3, "smaller --global"},
 		"--global 7.5 --grid 2.2 --scan":              {2, "cannot be divided"},
 		"--ways fastest":                              {2, "two-phase"},
+		"--backing-rate 100":                          {2, "with its unit"},
 		"--repeat 0":                                  {2, "--repeat"},
 		"--report " + filepath.Join(dir, "no/x.html"): {2, "report"},
 	} {

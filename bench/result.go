@@ -9,9 +9,10 @@ import (
 // results is everything that one benchmark found.
 type results struct {
 	cluster.Setting
-	Repeat int            `json:"repeat"`
-	Scales []*scaleResult `json:"scales"` // by ascending node count; one unless there was a scan
-	Notes  []string       `json:"notes"`
+	BackingRate int64          `json:"simulated_backing_rate,omitempty"` // bytes in a second, for each node
+	Repeat      int            `json:"repeat"`
+	Scales      []*scaleResult `json:"scales"` // by ascending node count; one unless there was a scan
+	Notes       []string       `json:"notes"`
 }
 
 // scaleResult is the result on one number of nodes.

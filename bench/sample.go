@@ -36,7 +36,7 @@ type sample struct {
 
 func (s *sample) take(ctx context.Context) (err error) {
 	if s.ranks = s.plain; s.way.Library != benchmark.NoMPI {
-		if s.ranks, err = s.mpi.start(ctx, s.cluster.Ranks(s.scale.Shape), s.way.Library); err != nil {
+		if s.ranks, err = s.mpi.start(ctx, s.cluster.Ranks(s.scale.Shape), s.way); err != nil {
 			return &unavailable{error: err}
 		}
 		defer s.ranks.Close()
@@ -78,7 +78,7 @@ func (s *sample) read(ctx context.Context) error {
 	if err := s.onBacking(ctx, ranks.Evict); err != nil {
 		return err
 	}
-	if pagecache.Stays(s.backing(0)) {
+	if s.links == "" && pagecache.Stays(s.backing(0)) {
 		s.note("This filesystem keeps files in memory, so the cold reads are cold only for lexfs's own cache.")
 	}
 	return s.mounted(ctx, func() error {
@@ -95,7 +95,7 @@ func (s *sample) mounted(ctx context.Context, steps func() error) (err error) {
 		return steps()
 	}
 	flags := append(slices.Clip(s.way.Flags), "--rules="+s.cluster.Path(0, rulesName))
-	if s.job, err = s.cluster.Mount(ctx, s.dir, flags...); err != nil {
+	if s.job, err = s.linked().Mount(ctx, s.dir, flags...); err != nil {
 		return &unavailable{error: err, mount: true}
 	}
 	err = steps()
@@ -149,10 +149,18 @@ func (s *sample) backing(rank int) string {
 	return s.cluster.Path(s.node(rank), filepath.Join(s.dir, lattice.FileName))
 }
 
+// linked is the cluster as timed steps see it: through the capped links, if there are any.
+func (s *sample) linked() *cluster.Cluster {
+	if s.links == "" {
+		return s.cluster
+	}
+	return s.cluster.Through(s.links)
+}
+
 // path is the name that a rank opens.
 func (s *sample) path(rank int) string {
 	if s.job == nil {
-		return s.backing(rank)
+		return s.linked().Path(s.node(rank), filepath.Join(s.dir, lattice.FileName))
 	}
 	return filepath.Join(s.job.Mounts[s.node(rank)], s.way.Method.Name(rank))
 }

@@ -89,6 +89,10 @@ func (r *results) Page() page.Page {
 				lattice.Dots(last.Grid), page.Count(last.Ranks, "rank"), size.Format(last.BlockBytes(0)), run)},
 			page.Fact{Name: "Samples", Value: fmt.Sprintf("%d of each way, shown as median (least-greatest)", r.Repeat)}),
 	}
+	if r.BackingRate > 0 {
+		p.Facts = append(p.Facts, page.Fact{Name: "Simulated link", Value: fmt.Sprintf(
+			"each node moves at most %s MB/s to and from the backing, with no cache before it", stats.Round(float64(r.BackingRate)/1e6))})
+	}
 	if len(r.Scales) > 1 {
 		scan := page.Section{Title: "The same block per rank on more nodes"}
 		for _, c := range slices.Concat(writeColumns[:2], readColumns[:2]) {
@@ -164,13 +168,24 @@ func (r *results) verdict() string {
 		step  step
 	}{{"Durable write", written}, {"Write without fsync", held}, {"Cold read", coldRead}} {
 		ours := s.best(c.step, func(w benchmark.Way) bool { return w.Kind == page.Lexfs })
-		theirs := s.best(c.step, func(w benchmark.Way) bool { return w.Kind == page.Direct })
-		if ours == nil || theirs == nil {
-			continue
+		for _, apart := range []bool{false, true} {
+			theirs := s.best(c.step, func(w benchmark.Way) bool { return w.Kind == page.Direct && (w.Apart || !apart) })
+			if ours == nil || theirs == nil {
+				break
+			}
+			rival, a, b := "the best without it", c.step(ours).Seconds, c.step(theirs).Seconds
+			if apart {
+				rival = "the best MPI way with the nodes apart"
+			}
+			lines = append(lines, fmt.Sprintf("%s: lexfs at best (%s) has %.2f times the speed of %s (%s): %s.",
+				c.title, ours.Name, b.Median/a.Median, rival, theirs.Name, stats.Compare(a, b)))
+			if benchmark.WayNamed(theirs.Name).Apart {
+				break
+			}
 		}
-		a, b := c.step(ours).Seconds, c.step(theirs).Seconds
-		lines = append(lines, fmt.Sprintf("%s: lexfs at best (%s) has %.2f times the speed of the best without it (%s): %s.",
-			c.title, ours.Name, b.Median/a.Median, theirs.Name, stats.Compare(a, b)))
+	}
+	if r.BackingRate > 0 {
+		lines = append(lines, "These figures are simulated: --backing-rate sets their limit.")
 	}
 	return strings.Join(lines, "\n")
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 
@@ -42,13 +43,13 @@ var errNoLibrary = errors.New("this MPI does not have that MPI-IO library")
 
 const plainHints = "romio_cb_write disable\nromio_cb_read disable\nromio_ds_write disable\nromio_ds_read disable\n"
 
-func (t *toolchain) start(ctx context.Context, cfg ranks.Config, l benchmark.Library) (*ranks.Group, error) {
+func (t *toolchain) start(ctx context.Context, cfg ranks.Config, way benchmark.Way) (*ranks.Group, error) {
 	mpi, err := t.mpi()
 	if err != nil {
 		return nil, err
 	}
 	var env []string
-	switch {
+	switch l := way.Library; {
 	case l == benchmark.ROMIO && mpi.ROMIO == nil, l == benchmark.OMPIO && mpi.OMPIO == nil:
 		err = exit.Errorf(exit.Unable, "%w", errNoLibrary)
 	case l == benchmark.ROMIO:
@@ -65,6 +66,9 @@ func (t *toolchain) start(ctx context.Context, cfg ranks.Config, l benchmark.Lib
 	}
 	if err != nil {
 		return nil, err
+	}
+	if way.Apart {
+		env = slices.Concat(env, mpi.Apart(cfg.Nodes))
 	}
 	return mpi.Start(ctx, cfg, env)
 }

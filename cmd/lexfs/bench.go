@@ -1,6 +1,9 @@
 package main
 
 import (
+	"errors"
+	"strings"
+
 	"github.com/spf13/cobra"
 
 	"github.com/lexfs/lexfs/bench"
@@ -53,9 +56,25 @@ Ways that need MPI are skipped where there is none, unless --mpi or --ways asks 
 	flags.Var((*count)(&cfg.RanksPerNode), "ranks-per-node", "ranks on each node (default 8, or 2 on simulated nodes)")
 	flags.Var(someOf(&cfg.Ways, benchmark.WayNames()...), "ways", "the ways to run, separated by commas (default all)")
 	flags.Var(someOf(&cfg.Passes, benchmark.Passes()...), "measure", "any of write (until durable), held (no fsync) and read (default all)")
+	flags.Var((*byteRate)(&cfg.BackingRate), "backing-rate", "on simulated nodes, cap what each moves to and from the backing, as in 100MB/s")
 	flags.BoolVar(&cfg.Scan, "scan", false, "run the same block per rank on more and more of the nodes")
 	flags.StringVar(&cfg.MPIExec, "mpiexec", "", "the `command` that starts MPI ranks; {ranks}, {nodes} and {ranks-per-node} are filled in")
 	return cmd
+}
+
+// byteRate is a flag that takes a size, with or without "/s".
+type byteRate int64
+
+func (r *byteRate) String() string { return (*size.Flag)(r).String() }
+func (*byteRate) Type() string     { return "RATE" }
+
+func (r *byteRate) Set(text string) error {
+	n, err := size.Parse(strings.TrimSuffix(strings.ToLower(strings.TrimSpace(text)), "/s"))
+	if err != nil || n < 1e6 {
+		return errors.New("write a rate of 1MB/s or more, with its unit")
+	}
+	*r = byteRate(n)
+	return nil
 }
 
 func newBenchRank() *cobra.Command {

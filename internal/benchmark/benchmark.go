@@ -21,6 +21,7 @@ type Config struct {
 	Repeat       int
 	Scan         bool   // also run the same block per rank on fewer nodes
 	MPIExec      string // starts MPI ranks, if the usual command will not do
+	BackingRate  int64  // the most bytes in a second between a simulated node and the backing; 0 for no cap
 }
 
 // ABConfig is a user's job, and how to compare its runs.

@@ -16,6 +16,7 @@ type Way struct {
 	Method      ranks.Method
 	Library     Library
 	Flags       []string // for the daemons, after the user's
+	Apart       bool     // simulated nodes share no memory, as real ones do not
 }
 
 // Library is what the ranks need of MPI.
@@ -33,17 +34,20 @@ const (
 
 // Ways are in the order of the results.
 var Ways = []Way{
-	{"raw", "The control: each rank moves one contiguous piece, which no application has", page.Control, ranks.Raw, NoMPI, nil},
-	{"strided", "Directly, one pwrite or pread for each run", page.Direct, ranks.Strided, NoMPI, nil},
-	{"romio", "Directly, collective MPI-IO with ROMIO", page.Direct, ranks.MPIIO, ROMIO, nil},
-	{"ompio", "Directly, collective MPI-IO with Open MPI's OMPIO", page.Direct, ranks.MPIIO, OMPIO, nil},
-	{"two-phase", "Directly, after an all-to-all written into the application", page.Direct, ranks.TwoPhase, PlainMPI, nil},
-	{"posix", "Through lexfs, one pwrite or pread for each run", page.Lexfs, ranks.Strided, NoMPI, []string{"--consistency=posix"}},
-	{"session", "The same with --consistency session", page.Lexfs, ranks.Strided, NoMPI, []string{"--consistency=session"}},
-	{"blocks", "Through lexfs, a block file for each rank and a rule", page.Lexfs, ranks.Blocks, NoMPI, nil},
-	{"background", "Block files with --drain background", page.Lexfs, ranks.Blocks, NoMPI, []string{"--drain=background"}},
-	{"interposer", "Through lexfs, collective MPI-IO with the interposer", page.Lexfs, ranks.MPIIO, Interposed, nil},
-	{"run-by-run", "Through lexfs, MPI-IO with no interposer and no collective buffering", page.Lexfs, ranks.MPIIO, RunByRun, nil},
+	{"raw", "The control: each rank moves one contiguous piece, which no application has", page.Control, ranks.Raw, NoMPI, nil, false},
+	{"strided", "Directly, one pwrite or pread for each run", page.Direct, ranks.Strided, NoMPI, nil, false},
+	{"romio", "Directly, collective MPI-IO with ROMIO", page.Direct, ranks.MPIIO, ROMIO, nil, false},
+	{"ompio", "Directly, collective MPI-IO with Open MPI's OMPIO", page.Direct, ranks.MPIIO, OMPIO, nil, false},
+	{"two-phase", "Directly, after an all-to-all written into the application", page.Direct, ranks.TwoPhase, PlainMPI, nil, false},
+	{"romio-tcp", "As romio, as if the nodes were apart: TCP, and an aggregator on each", page.Direct, ranks.PerNode, ROMIO, nil, true},
+	{"ompio-tcp", "As ompio, in the same way", page.Direct, ranks.MPIIO, OMPIO, nil, true},
+	{"two-phase-tcp", "As two-phase, over TCP", page.Direct, ranks.TwoPhase, PlainMPI, nil, true},
+	{"posix", "Through lexfs, one pwrite or pread for each run", page.Lexfs, ranks.Strided, NoMPI, []string{"--consistency=posix"}, false},
+	{"session", "The same with --consistency session", page.Lexfs, ranks.Strided, NoMPI, []string{"--consistency=session"}, false},
+	{"blocks", "Through lexfs, a block file for each rank and a rule", page.Lexfs, ranks.Blocks, NoMPI, nil, false},
+	{"background", "Block files with --drain background", page.Lexfs, ranks.Blocks, NoMPI, []string{"--drain=background"}, false},
+	{"interposer", "Through lexfs, collective MPI-IO with the interposer", page.Lexfs, ranks.MPIIO, Interposed, nil, false},
+	{"run-by-run", "Through lexfs, MPI-IO with no interposer and no collective buffering", page.Lexfs, ranks.MPIIO, RunByRun, nil, false},
 }
 
 // WayNames names every way.
@@ -58,7 +62,7 @@ func WayNames() (names []string) {
 func DescribeWays() string {
 	var text strings.Builder
 	for _, w := range Ways {
-		fmt.Fprintf(&text, "    %-11s %s\n", w.Name, w.About)
+		fmt.Fprintf(&text, "    %-14s %s\n", w.Name, w.About)
 	}
 	return text.String()
 }

@@ -162,6 +162,13 @@ func (c *Cluster) Narrow(nodes int) (_ *Cluster, err error) {
 	return &narrow, err
 }
 
+// Through is the same cluster for nodes that see the scratch directory as dir/0, dir/1 and so on.
+func (c *Cluster) Through(dir string) *Cluster {
+	through := *c
+	through.Plan.Backing, through.scratch = filepath.Join(dir, nodeMark), ""
+	return &through
+}
+
 // Ranks places the ranks of a shape on the nodes.
 func (c *Cluster) Ranks(shape lattice.Shape) ranks.Config {
 	return ranks.Config{Shape: shape, Nodes: c.Nodes, Launcher: c.Launcher, Listen: c.listen, Dir: c.Path(0, "")}

@@ -48,12 +48,13 @@ const (
 // Method is how a rank moves its data.
 type Method string
 
-// The methods. The last two need ranks with MPI.
+// The methods. The last three need ranks with MPI.
 const (
 	Raw      Method = "raw"
 	Strided  Method = "strided"
 	Blocks   Method = "blocks"
 	MPIIO    Method = "mpiio"
+	PerNode  Method = "pernode" // MPIIO, with ROMIO told to aggregate on each simulated node
 	TwoPhase Method = "twophase"
 )
 

@@ -60,6 +60,16 @@ func BuildMPI(ctx context.Context, compiler []string, mpiexec, dir string) (*MPI
 	return m, nil
 }
 
+// Apart is the environment in which ranks on this machine talk over TCP on loopback, and OMPIO has an
+// aggregator for each of that many nodes.
+func (m *MPI) Apart(nodes int) []string {
+	if m.openMPI {
+		return []string{"OMPI_MCA_pml=ob1", "OMPI_MCA_btl=self,tcp", "OMPI_MCA_io_ompio_num_aggregators=" + strconv.Itoa(nodes)}
+	}
+	// MPICH's network module, be it UCX or libfabric, would find shared memory again by itself.
+	return []string{"MPIR_CVAR_NOLOCAL=1", "UCX_TLS=self,tcp", "UCX_NET_DEVICES=lo", "FI_PROVIDER=tcp", "FI_TCP_IFACE=lo"}
+}
+
 // companion finds the program that belongs with a compiler: mpiexec.mpich for mpicc.mpich.
 func companion(mpicc, name string) string {
 	compiler, _ := exec.LookPath(mpicc)

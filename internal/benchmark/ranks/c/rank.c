@@ -17,7 +17,8 @@ enum { MAX_DIMS = 8 };
 
 static int dims, row_dims, global[MAX_DIMS], grid[MAX_DIMS], start[MAX_DIMS], count[MAX_DIMS];
 static long element, lines, run; /* the block is `lines` runs of `run` bytes */
-static int rank, conn = 2;
+static int rank, nodes, conn = 2;
+static MPI_Comm leaders_first; /* all ranks, with the first of each node before the others */
 static MPI_Datatype site;
 static char *data, *wire, *share;
 
@@ -158,8 +159,9 @@ static void by_hand(const char *path, int writing, int durable) {
   if (close(fd)) fail("close", strerror(errno));
 }
 
-static MPI_File open_file(const char *path, int mode) {
+static MPI_File open_file(const char *path, int mode, int per_node) {
   MPI_File file;
+  MPI_Info hints = MPI_INFO_NULL;
   const char *name = strrchr(path, '/');
   if (strchr(path, ':')) { /* ROMIO would take what comes before a colon for the name of a driver */
     char *dir = strndup(path, name - path);
@@ -167,7 +169,15 @@ static MPI_File open_file(const char *path, int mode) {
     free(dir);
     path = name + 1;
   }
-  mpi(MPI_File_open(MPI_COMM_WORLD, path, mode, MPI_INFO_NULL, &file), "MPI_File_open");
+  if (per_node) { /* ROMIO sees one host, and takes its first ranks for aggregators */
+    char number[16];
+    snprintf(number, sizeof number, "%d", nodes);
+    MPI_Info_create(&hints);
+    MPI_Info_set(hints, "cb_config_list", "*:*");
+    MPI_Info_set(hints, "cb_nodes", number);
+  }
+  mpi(MPI_File_open(per_node ? leaders_first : MPI_COMM_WORLD, path, mode, hints, &file), "MPI_File_open");
+  if (per_node) MPI_Info_free(&hints);
   return file;
 }
 
@@ -176,11 +186,11 @@ static void close_file(MPI_File file) {
   if (chdir("/")) fail("/", strerror(errno));
 }
 
-static void collective(const char *path, int writing, int durable) {
+static void collective(const char *path, int writing, int durable, int per_node) {
   MPI_Datatype view;
   MPI_Type_create_subarray(dims, global, count, start, MPI_ORDER_FORTRAN, site, &view);
   MPI_Type_commit(&view);
-  MPI_File file = open_file(path, writing ? MPI_MODE_RDWR | MPI_MODE_CREATE : MPI_MODE_RDONLY);
+  MPI_File file = open_file(path, writing ? MPI_MODE_RDWR | MPI_MODE_CREATE : MPI_MODE_RDONLY, per_node);
   mpi(MPI_File_set_view(file, 0, site, view, "native", MPI_INFO_NULL), "MPI_File_set_view");
   if (writing) mpi(MPI_File_write_all(file, data, lines * count[0], site, MPI_STATUS_IGNORE), "MPI_File_write_all");
   else mpi(MPI_File_read_all(file, data, lines * count[0], site, MPI_STATUS_IGNORE), "MPI_File_read_all");
@@ -201,7 +211,9 @@ static void step(const char *verb, const char *method, const char *path) {
     free(data), free(wire), free(share);
     data = wire = share = NULL;
   } else {
-    (strcmp(method, "mpiio") ? by_hand : collective)(path, strcmp(verb, "read") != 0, !strcmp(verb, "store"));
+    int writing = strcmp(verb, "read") != 0, durable = !strcmp(verb, "store");
+    if (!strcmp(method, "twophase")) by_hand(path, writing, durable);
+    else collective(path, writing, durable, !strcmp(method, "pernode"));
   }
 }
 
@@ -212,14 +224,16 @@ static void warm_up(const char *scratch) {
   int *words = calloc(2 * ranks, sizeof(int));
   MPI_Alltoall(words, 1, MPI_INT, words + ranks, 1, MPI_INT, MPI_COMM_WORLD);
   free(words);
-  close_file(open_file(scratch, MPI_MODE_RDWR | MPI_MODE_CREATE));
+  int leader = rank == 0 || (rank - 1L) * nodes / ranks != (long)rank * nodes / ranks;
+  MPI_Comm_split(MPI_COMM_WORLD, 0, !leader, &leaders_first);
+  close_file(open_file(scratch, MPI_MODE_RDWR | MPI_MODE_CREATE, 0));
 }
 
 static void join(const char *contact, const char *scratch) {
   char host[256], port[16], token[64], name[256] = "";
   FILE *file = fopen(contact, "r");
   if (!file) fail(contact, strerror(errno));
-  if (fscanf(file, "%255s %15s %63s %*d %ld %d %d", host, port, token, &element, &dims, &row_dims) != 6 || dims > MAX_DIMS)
+  if (fscanf(file, "%255s %15s %63s %d %ld %d %d", host, port, token, &nodes, &element, &dims, &row_dims) != 7 || dims > MAX_DIMS)
     fail(contact, "malformed");
   lines = 1;
   for (int d = 0, r = rank; d < dims; r /= grid[d++]) {
