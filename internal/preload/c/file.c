@@ -71,6 +71,7 @@ static void discard(struct file *f) {
   pthread_mutex_destroy(&f->lock);
   free(f->path);
   free(f);
+  door_hang_up();
 }
 
 /* open_on_lexfs returns NULL for any other file, and does not open it unless it is on FUSE. */

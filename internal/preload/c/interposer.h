@@ -9,6 +9,7 @@
  *   file.c      open, sync, close, and the calls that change a view or a file pointer
  *   transfer.c  the life of a read or write
  *   view.c      the ioctls
+ *   door.c      moving the bytes, through the side door or the mount
  *   datatype.c  MPI datatypes to shapes
  *   shape.c     nested strides, with no MPI in them
  */
@@ -18,6 +19,7 @@
 #include <mpi.h>
 #include <pthread.h>
 
+#include "door.h"
 #include "entry.h"
 #include "shape.h"
 

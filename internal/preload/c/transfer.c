@@ -7,8 +7,8 @@
 
 #include "interposer.h"
 
-/* The kernel cuts a transfer into requests of 1 MiB of whole pages, so packing more at a time gains nothing. */
-enum { PIECE = 1 << 20, PAGE = 4096, LARGEST_CALL = 1 << 30 };
+/* The daemon works on 4 MiB of a transfer at a time, so packing more gains nothing. */
+enum { PIECE = 4 << 20, PAGE = 4096 };
 
 struct transfer {
   unsigned how;
@@ -80,9 +80,7 @@ static const char *locate(struct file *f, struct transfer *t, bool claim) {
 /* move_packed moves the next n bytes, or fewer at the end of the file, and returns an errno. */
 static int move_packed(struct file *f, struct transfer *t, char *bytes, int64_t n) {
   while (n > 0) {
-    size_t ask = n < LARGEST_CALL ? n : LARGEST_CALL;
-    off_t at = t->offset * f->view.etype + t->done;
-    ssize_t moved = TEMP_FAILURE_RETRY(t->how & WRITE ? pwrite(f->fd, bytes, ask, at) : pread(f->fd, bytes, ask, at));
+    ssize_t moved = door_move(f->fd, t->how & WRITE, bytes, n, t->offset * f->view.etype + t->done);
     if (moved < 0) return errno;
     if (moved == 0) return t->how & WRITE ? EIO : 0;
     bytes += moved;
