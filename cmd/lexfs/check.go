@@ -5,16 +5,15 @@ import (
 	"cmp"
 	"fmt"
 	"io"
-	"strconv"
-	"strings"
-	"unicode"
-	"unicode/utf8"
+	"os"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/term"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/check"
 	"github.com/lexfs/lexfs/internal/daemon"
 	"github.com/lexfs/lexfs/internal/mounts"
+	"github.com/lexfs/lexfs/internal/printable"
 )
 
 func init() { commands = append(commands, newCheck) }
@@ -97,7 +96,11 @@ func printLatest(cmd *cobra.Command, files []check.File) error {
 			log.Warn().Str("file", f.Path).Msg("the newest good file has no checksum, so it is unverified")
 		}
 		if f.Status.Good() {
-			_, err := fmt.Fprintln(cmd.OutOrStdout(), f.Path)
+			path := f.Path // a script needs the name as it is
+			if out, ok := cmd.OutOrStdout().(*os.File); ok && term.IsTerminal(int(out.Fd())) {
+				path = printable.Name(path)
+			}
+			_, err := fmt.Fprintln(cmd.OutOrStdout(), path)
 			return err
 		}
 		log.Warn().Str("file", f.Path).Str("status", string(f.Status)).Str("reason", f.Reason).Msg("passed over")
@@ -106,18 +109,11 @@ func printLatest(cmd *cobra.Command, files []check.File) error {
 }
 
 func printVerdicts(out io.Writer, files []check.File) error {
-	// A name must not be able to pass for another line.
-	oneLine := func(text string) string {
-		if !utf8.ValidString(text) || strings.ContainsFunc(text, unicode.IsControl) {
-			return strconv.Quote(text)
-		}
-		return text
-	}
 	w := bufio.NewWriter(out)
 	for _, f := range files {
-		fmt.Fprintf(w, "%-11s  %s", f.Status, oneLine(f.Path))
+		fmt.Fprintf(w, "%-11s  %s", f.Status, printable.Name(f.Path))
 		if f.Reason != "" {
-			fmt.Fprintf(w, ": %s", oneLine(f.Reason))
+			fmt.Fprintf(w, ": %s", printable.Name(f.Reason))
 		}
 		fmt.Fprintln(w)
 	}

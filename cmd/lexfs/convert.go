@@ -12,6 +12,7 @@ import (
 	"github.com/lexfs/lexfs/internal/checkpoint/convert"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
 	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/printable"
 	"github.com/lexfs/lexfs/internal/size"
 )
 
@@ -36,7 +37,7 @@ If any block is missing or has the wrong size, join writes nothing and exits wit
 global file is replaced only once the new one is whole. The blocks are left as they are.`,
 		Example: "  lexfs convert join old new --rules rules.toml",
 	}, convert.Join, "joined", func(o convert.Options, r convert.Result) string {
-		return fmt.Sprintf("joined %d blocks into %s", r.Blocks, filepath.Join(o.To, r.File))
+		return fmt.Sprintf("joined %d blocks into %s", r.Blocks, printable.Name(filepath.Join(o.To, r.File)))
 	}))
 	cmd.AddCommand(conversionCommand(&cobra.Command{
 		Use:   "split FROM_DIR TO_DIR --rules FILE",
@@ -47,7 +48,7 @@ The file's checksum is verified on the way. The blocks take their names, replaci
 if it matches.`,
 		Example: "  GRID=6.4 lexfs convert split new restart --rules rules.toml --only ckpt.200.lat",
 	}, convert.Split, "split", func(o convert.Options, r convert.Result) string {
-		return fmt.Sprintf("split %s into %d blocks", filepath.Join(o.From, r.File), r.Blocks)
+		return fmt.Sprintf("split %s into %d blocks", printable.Name(filepath.Join(o.From, r.File)), r.Blocks)
 	}))
 	return cmd
 }

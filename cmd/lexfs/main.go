@@ -16,6 +16,7 @@ import (
 
 	"github.com/lexfs/lexfs/internal/command"
 	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/printable"
 )
 
 // commands has an entry from each command's file.
@@ -29,7 +30,7 @@ func (q quietExit) Error() string { return fmt.Sprintf("exit status %d", int(q))
 func main() {
 	if filepath.Base(os.Args[0]) == "srun" {
 		err := command.Srun(os.Args[1:])
-		fmt.Fprintln(os.Stderr, "lexfs:", err)
+		fmt.Fprintln(os.Stderr, "lexfs:", printable.Error(err))
 		os.Exit(exit.Code(err))
 	}
 	os.Exit(execute(os.Args[1:]))
@@ -51,7 +52,11 @@ func execute(args []string) int {
 	if status, ok := errors.AsType[quietExit](err); ok {
 		return int(status)
 	}
-	fmt.Fprintf(os.Stderr, "%s: %s\n", cmd.CommandPath(), strings.TrimSpace(err.Error()))
+	message := printable.Error(err)
+	if !started {
+		message = printable.Lines(err.Error()) // cobra lays out its suggestions
+	}
+	fmt.Fprintf(os.Stderr, "%s: %s\n", cmd.CommandPath(), strings.TrimSpace(message))
 	if !started {
 		fmt.Fprintf(os.Stderr, "Usage: %s\nSee '%s --help'.\n", cmd.UseLine(), cmd.CommandPath())
 		return exit.Usage
@@ -96,9 +101,9 @@ Exit status: 0 all well; 1 data was lost, is incomplete or differs; 2 wrong usag
 
 // logger writes to standard error: readable lines on a terminal, JSON otherwise.
 func logger(cmd *cobra.Command) zerolog.Logger {
-	out := cmd.ErrOrStderr()
-	if f, ok := out.(*os.File); ok && term.IsTerminal(int(f.Fd())) {
-		out = zerolog.ConsoleWriter{Out: f, TimeFormat: time.TimeOnly, NoColor: os.Getenv("NO_COLOR") != ""}
+	out := printable.JSON(cmd.ErrOrStderr())
+	if f, ok := cmd.ErrOrStderr().(*os.File); ok && term.IsTerminal(int(f.Fd())) {
+		out = zerolog.ConsoleWriter{Out: f, TimeFormat: time.TimeOnly, NoColor: os.Getenv("NO_COLOR") != "", FormatPrepare: escapeMessage}
 	}
 	level, err := zerolog.ParseLevel(cmd.Flag("log-level").Value.String())
 	if err != nil {
@@ -107,9 +112,17 @@ func logger(cmd *cobra.Command) zerolog.Logger {
 	return zerolog.New(zerolog.SyncWriter(out)).Level(level).With().Timestamp().Logger()
 }
 
+// escapeMessage does for a log line's message what the console writer does only for its fields.
+func escapeMessage(event map[string]any) error {
+	if message, ok := event[zerolog.MessageFieldName].(string); ok {
+		event[zerolog.MessageFieldName] = printable.Line(message)
+	}
+	return nil
+}
+
 // printJSON writes a command's result as one JSON object.
 func printJSON(cmd *cobra.Command, v any) error {
-	out := json.NewEncoder(cmd.OutOrStdout())
+	out := json.NewEncoder(printable.JSON(cmd.OutOrStdout()))
 	out.SetIndent("", "  ")
 	out.SetEscapeHTML(false)
 	return out.Encode(v)

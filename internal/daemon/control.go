@@ -13,6 +13,7 @@ import (
 	"github.com/lexfs/lexfs/internal/control"
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/mounts"
+	"github.com/lexfs/lexfs/internal/printable"
 	"github.com/lexfs/lexfs/internal/report"
 	"github.com/lexfs/lexfs/internal/site"
 	"github.com/lexfs/lexfs/internal/wire"
@@ -62,7 +63,7 @@ func (d *Daemon) control(_ context.Context, text []byte) []byte {
 		err = exit.Errorf(exit.Usage, "the daemon does not know the request %q: use the lexfs that started it", req.Op)
 	}
 	if err != nil {
-		res.Error, res.Code = err.Error(), exit.Code(err)
+		res.Error, res.Code = printable.Error(err), exit.Code(err)
 	}
 	text, _ = json.Marshal(res) // plain data cannot fail
 	return text
@@ -179,7 +180,7 @@ func ask(mountpoint string, req request) (res response, err error) {
 		return res, fmt.Errorf("the answer from the daemon of %s makes no sense: %w", mountpoint, err)
 	}
 	if res.Error != "" {
-		return res, exit.Errorf(res.Code, "%s", res.Error)
+		return res, exit.Relayed(res.Code, res.Error)
 	}
 	return res, nil
 }

@@ -4,6 +4,7 @@ package exit
 import (
 	"errors"
 	"fmt"
+	"strings"
 )
 
 // The exit statuses of every command.
@@ -16,15 +17,22 @@ const (
 
 type coded struct {
 	error
-	code int
+	code      int
+	multiline bool
 }
 
 func (c coded) Unwrap() error { return c.error }
 
+// Multiline reports whether the message was laid out in lines. Its maker has then quoted the names in it.
+func (c coded) Multiline() bool { return c.multiline }
+
 // Errorf formats an error that ends the program with the given status.
 func Errorf(code int, format string, args ...any) error {
-	return coded{fmt.Errorf(format, args...), code}
+	return coded{fmt.Errorf(format, args...), code, strings.Contains(format, "\n")}
 }
+
+// Relayed is an error that another process has already put into printable lines.
+func Relayed(code int, message string) error { return coded{errors.New(message), code, true} }
 
 // Code returns the outermost status in err. An error without one counts as lost data, so that no
 // failure can look harmless.

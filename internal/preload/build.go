@@ -105,7 +105,7 @@ func (cc compiler) run(ctx context.Context, dir string, args ...string) ([]byte,
 	cmd.Dir, cmd.Stderr, cmd.WaitDelay = dir, &stderr, time.Second
 	out, err := cmd.Output()
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w; load your MPI's module or name its C compiler with --mpicc\n%s",
+		return nil, exit.Errorf(exit.Unable, "%s: %w; load your MPI's module or name its C compiler with --mpicc\n%s",
 			cc[0], err, bytes.TrimSpace(stderr.Bytes()))
 	}
 	return out, nil

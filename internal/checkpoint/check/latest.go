@@ -9,6 +9,7 @@ import (
 	"github.com/bmatcuk/doublestar/v4"
 
 	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/glob"
 )
 
 // Latest checks the files that match a glob, newest first, until one is good. It returns those that it
@@ -16,12 +17,12 @@ import (
 //
 // The glob is relative to each directory in paths, or failing that to the working directory. Any file in
 // paths is a candidate too, which is what a glob without quotes comes to.
-func Latest(glob string, paths []string, o Options) ([]File, error) {
+func Latest(pattern string, paths []string, o Options) ([]File, error) {
 	c, err := newChecker(o)
 	if err != nil {
 		return nil, err
 	}
-	candidates, err := expand(glob, paths)
+	candidates, err := expand(pattern, paths)
 	if err != nil {
 		return nil, err
 	}
@@ -44,15 +45,15 @@ func Latest(glob string, paths []string, o Options) ([]File, error) {
 		}
 	}
 	if len(files) == 0 {
-		return nil, exit.Errorf(exit.Data, "no file matches %q", glob)
+		return nil, exit.Errorf(exit.Data, "no file matches %q", pattern)
 	}
-	return files, exit.Errorf(exit.Data, "none of the %d files that match %q can be trusted", len(files), glob)
+	return files, exit.Errorf(exit.Data, "none of the %d files that match %q can be trusted", len(files), pattern)
 }
 
-func expand(glob string, paths []string) (candidates []string, err error) {
+func expand(pattern string, paths []string) (candidates []string, err error) {
 	options := []doublestar.GlobOption{doublestar.WithFilesOnly(), doublestar.WithFailOnIOErrors()}
-	if !doublestar.ValidatePattern(glob) {
-		return nil, exit.Errorf(exit.Usage, "--latest %q is not a glob", glob)
+	if _, err := glob.Check(pattern); err != nil {
+		return nil, exit.Errorf(exit.Usage, "--latest: %w", err)
 	}
 	inDirs := false
 	for _, path := range paths {
@@ -62,8 +63,8 @@ func expand(glob string, paths []string) (candidates []string, err error) {
 		}
 		if !info.IsDir() {
 			candidates = append(candidates, path)
-		} else if filepath.IsLocal(glob) {
-			names, err := doublestar.Glob(os.DirFS(path), filepath.Clean(glob), options...)
+		} else if filepath.IsLocal(pattern) {
+			names, err := doublestar.Glob(os.DirFS(path), filepath.Clean(pattern), options...)
 			if err != nil {
 				return nil, unreachable(err)
 			}
@@ -73,7 +74,7 @@ func expand(glob string, paths []string) (candidates []string, err error) {
 		}
 	}
 	if !inDirs {
-		names, err := doublestar.FilepathGlob(glob, options...)
+		names, err := doublestar.FilepathGlob(pattern, options...)
 		if err != nil {
 			return nil, unreachable(err)
 		}

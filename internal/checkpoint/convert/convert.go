@@ -25,6 +25,7 @@ import (
 	"github.com/lexfs/lexfs/internal/checkpoint/partial"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
 	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/glob"
 )
 
 // Options says what to convert.
@@ -80,8 +81,8 @@ func (o Options) validate() error {
 	if o.Rules == nil || len(o.Rules.Arrays) == 0 {
 		return exit.Errorf(exit.Usage, "the rules have no [[array]], so there is nothing to convert")
 	}
-	if !doublestar.ValidatePattern(o.Only) {
-		return exit.Errorf(exit.Usage, "%q is not a glob", o.Only)
+	if _, err := glob.Check(o.Only); err != nil {
+		return exit.Errorf(exit.Usage, "--only: %w", err)
 	}
 	if info, err := os.Stat(o.From); err != nil {
 		return exit.Errorf(exit.Usage, "%w", err)
@@ -166,6 +167,8 @@ func (o Options) nothingFound(key string, pattern func(*rules.Array) rules.Patte
 	return exit.Errorf(exit.Usage, "no file in %s matches the rules' %s %s", o.From, key, strings.Join(patterns, ", "))
 }
 
+var errNothingWritten = errors.New("Nothing was written. Put that right, or choose other checkpoints with --only") //nolint:staticcheck // it is a line of its own
+
 // refusal explains the first few problems. Its exit status is the first one's.
 func refusal(problems []error) error {
 	const shown = 20
@@ -175,7 +178,7 @@ func refusal(problems []error) error {
 	if more := len(problems) - shown; more > 0 {
 		problems = append(problems[:shown], fmt.Errorf("and %d more", more))
 	}
-	return fmt.Errorf("%w\nNothing was written. Put that right, or choose other checkpoints with --only", errors.Join(problems...))
+	return errors.Join(append(problems, errNothingWritten)...)
 }
 
 // createHidden makes an empty file beside final, and any directories above it.

@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/lexfs/lexfs/internal/backing"
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
@@ -38,6 +39,10 @@ func Join(ctx context.Context, o Options) ([]Result, error) {
 		if !ok || !o.wanted(block.File) {
 			continue
 		}
+		if block.Err != nil {
+			problems = append(problems, fmt.Errorf("%s: %w", filepath.Join(o.From, name), block.Err))
+			continue
+		}
 		if joins[block.File] == nil {
 			joins[block.File] = &join{Options: o, name: block, found: map[int64]string{}}
 		}
@@ -45,7 +50,7 @@ func Join(ctx context.Context, o Options) ([]Result, error) {
 			problems = append(problems, err)
 		}
 	}
-	if len(joins) == 0 {
+	if len(joins)+len(problems) == 0 {
 		return nil, o.nothingFound("blocks", blocks)
 	}
 	// ckpt.9 comes before ckpt.10.
@@ -60,8 +65,6 @@ func Join(ctx context.Context, o Options) ([]Result, error) {
 	if err := refusal(append(problems, o.suspects(sources)...)); err != nil {
 		return nil, err
 	}
-	// The oldest goes first, so that the newest global file is the newest checkpoint.
-	slices.SortStableFunc(sorted, func(a, b *join) int { return a.infos[0].ModTime().Compare(b.infos[0].ModTime()) })
 	var all []conversion
 	for _, j := range sorted {
 		all = append(all, conversion{j.name, j.run})
@@ -84,12 +87,7 @@ type join struct {
 }
 
 func (j *join) add(block rules.Name, path string) error {
-	switch other, twice := j.found[block.Rank]; {
-	case block.Err != nil:
-		return fmt.Errorf("%s: %w", path, block.Err)
-	case block.Array != j.name.Array:
-		return exit.Errorf(exit.Usage, "%s: two rules lead to %s; give each its own file", path, block.File)
-	case twice:
+	if other, twice := j.found[block.Rank]; twice {
 		return fmt.Errorf("%s and %s are the same block of %s; move one away", other, path, block.File)
 	}
 	j.found[block.Rank], j.digits = path, max(j.digits, block.Digits)
@@ -192,6 +190,11 @@ func (j *join) fill(ctx context.Context, ws *windows, out *os.File) (sum descrip
 	})
 	if err == nil {
 		err = inParallel(ctx, len(j.paths), func(i int) error { return unchanged(j.paths[i], j.infos[i]) })
+	}
+	if err == nil {
+		// A checkpoint is as old as its last block, however late it is joined, or it would pass for the latest.
+		last := slices.MaxFunc(j.infos, func(a, b fs.FileInfo) int { return a.ModTime().Compare(b.ModTime()) })
+		err = os.Chtimes(out.Name(), time.Time{}, last.ModTime())
 	}
 	if err == nil {
 		err = out.Sync()

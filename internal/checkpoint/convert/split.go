@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/lexfs/lexfs/internal/backing"
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
@@ -38,6 +39,9 @@ func Split(ctx context.Context, o Options) ([]Result, error) {
 			continue
 		}
 		s := &split{Options: o, name: file, source: filepath.Join(o.From, name)}
+		if block, ok := o.Rules.Match(file.Block(0, 0)); !ok || block.File != name {
+			problems = append(problems, exit.Errorf(exit.Usage, "%s: the rules would not take %s for a block of it, so their patterns are ambiguous", s.source, file.Block(0, 0)))
+		}
 		if _, _, err := s.examine(); err != nil {
 			problems = append(problems, fmt.Errorf("%s: %w", s.source, err))
 		}
@@ -124,6 +128,10 @@ func (s *split) run(ctx context.Context, ws *windows) (sum description.Checksum,
 	}
 	if d != nil && sum != d.Checksum {
 		return sum, fmt.Errorf("it is corrupt: its checksum is %v but its description gives %v; no block was kept, so use an older checkpoint", sum, d.Checksum)
+	}
+	err = inParallel(ctx, len(hidden), func(i int) error { return os.Chtimes(hidden[i], time.Time{}, s.info.ModTime()) })
+	if err != nil {
+		return sum, err
 	}
 	return sum, publishBlocks(ctx, hidden, finals)
 }

@@ -19,6 +19,9 @@ const (
 	// MaxSize bounds a description. Only the ranks' prefixes make one large.
 	MaxSize = 256 << 20
 
+	// Each value and each object takes many times more memory than its text.
+	maxValues, maxObjects = 1<<22 + 1<<16, 1 << 12
+
 	maxDimensions = 32
 	format        = "lexfs-array"
 	version       = 1
@@ -84,7 +87,14 @@ func (d *Description) Encode() ([]byte, error) {
 	if len(text) >= MaxSize {
 		return nil, fmt.Errorf("the ranks' prefixes need a description of %d bytes, over the limit of %d", len(text), MaxSize)
 	}
-	return append(text, '\n'), nil
+	return append(text, '\n'), checkCounts(text)
+}
+
+func checkCounts(text []byte) error {
+	if bytes.Count(text, []byte(",")) > maxValues || bytes.Count(text, []byte("{")) > maxObjects {
+		return fmt.Errorf("it is over a description's limit of %d values and %d objects", maxValues, maxObjects)
+	}
+	return nil
 }
 
 // Parse reads the text of FILE.json. Its errors match ErrForeign, ErrVersion or ErrDamaged.
@@ -92,6 +102,9 @@ func Parse(text []byte) (*Description, error) {
 	text = bytes.TrimPrefix(text, []byte("\uFEFF"))
 	if len(text) > MaxSize || foreign(text) {
 		return nil, ErrForeign
+	}
+	if err := checkCounts(text); err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrDamaged, err)
 	}
 	var head heading
 	if err := json.Unmarshal(text, &head); err != nil {

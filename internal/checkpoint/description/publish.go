@@ -1,6 +1,7 @@
 package description
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -9,6 +10,7 @@ import (
 	"os"
 	"path"
 	"regexp"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -135,6 +137,9 @@ func Remove(dir *backing.Dir, file string) error {
 // large is the size above which a file is read whole only if its beginning names our format.
 const large = 64 << 10
 
+// readingLarge keeps a directory of large descriptions from being in memory all at once.
+var readingLarge sync.Mutex
+
 // Is reports whether a file claims to be a description, from its first few kilobytes.
 func Is(dir *backing.Dir, name string) (bool, error) {
 	f, err := dir.Open(name, os.O_RDONLY, 0)
@@ -165,12 +170,20 @@ func load(dir *backing.Dir, file string) (*Description, error) {
 		if ours, err := Is(dir, name); !ours {
 			return nil, cmp.Or(err, ErrForeign)
 		}
+		readingLarge.Lock()
+		defer readingLarge.Unlock()
 	}
-	text, err := dir.ReadFile(name, MaxSize)
+	f, err := dir.Open(name, os.O_RDONLY, 0)
 	if err != nil {
 		return nil, err
 	}
-	d, err := Parse(text)
+	defer f.Close()
+	// The size is only a hint, since another file may have taken the name.
+	text := bytes.NewBuffer(make([]byte, 0, st.Size+bytes.MinRead))
+	if _, err := text.ReadFrom(io.NewSectionReader(f, 0, MaxSize+1)); err != nil {
+		return nil, err
+	}
+	d, err := Parse(text.Bytes())
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", name, err)
 	}

@@ -7,7 +7,8 @@ const (
 	maxDimensions = 12
 	maxRanks      = 1 << 26
 	maxPrefix     = 256 << 10 // a prefix travels to the home in one control message
-	maxWraps      = 1 << 20   // boxes that one block's periodic halo is read from
+	maxPrefixes   = 1 << 22
+	maxWraps      = 1 << 20 // boxes that one block's periodic halo is read from
 )
 
 func (a *Array) checkGrid() error {
@@ -120,6 +121,8 @@ func (a *Array) checkWords() error {
 		return keyError("offset", "is %d; it cannot be negative", a.Offset)
 	case a.Prefix < 0 || a.Prefix > maxPrefix:
 		return keyError("prefix", "is %d; it must be from 0 to %d bytes", a.Prefix, maxPrefix)
+	case a.Prefix > 0 && a.ranks > maxPrefixes:
+		return keyError("prefix", "a description holds the prefixes of %d ranks at most", maxPrefixes)
 	case a.Records < 0:
 		return keyError("records", "is %d; it cannot be negative", a.Records)
 	case a.Subrecord < 1 || a.Subrecord > gfortranSubrecord:

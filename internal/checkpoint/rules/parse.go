@@ -9,20 +9,23 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/bmatcuk/doublestar/v4"
 	"github.com/pelletier/go-toml/v2"
+	"github.com/pelletier/go-toml/v2/unstable"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/geometry"
 	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/glob"
 )
 
 // The limits of a rules file.
 const (
 	maxFileSize    = 4 << 20
+	maxKeys        = 1 << 14
 	maxArrays      = 256
 	maxPattern     = 512
+	maxGlobs       = 1 << 20
 	maxSharedRanks = 1 << 22 // each node keeps a table of where their blocks start
 )
 
@@ -61,7 +64,10 @@ func parse(text []byte, lookup func(string) (string, bool)) (*Rules, error) {
 	if err != nil {
 		return nil, err
 	}
-	top := table{lookup: lookup}
+	if keys := countKeys(text); keys > maxKeys {
+		return nil, fmt.Errorf("there are %d keys; the limit is %d", keys, maxKeys)
+	}
+	top := table{variables: &variables{lookup: lookup}}
 	if err := toml.Unmarshal(text, &top.values); err != nil {
 		if syntax, ok := errors.AsType[*toml.DecodeError](err); ok {
 			line, _ := syntax.Position()
@@ -72,10 +78,17 @@ func parse(text []byte, lookup func(string) (string, bool)) (*Rules, error) {
 	}
 	top.allow("passthrough", "array")
 	r := &Rules{passthrough: top.texts("passthrough")}
-	for _, glob := range r.passthrough {
-		if glob == "" || glob[0] == '/' || !doublestar.ValidatePattern(glob) {
-			top.fail("passthrough", "%q is not a glob relative to the mount", glob)
+	globCost := 0
+	for _, text := range r.passthrough {
+		cost, err := glob.Check(text)
+		if globCost += cost; err != nil {
+			top.fail("passthrough", "%v", err)
+		} else if text == "" || text[0] == '/' {
+			top.fail("passthrough", "%q is not a glob relative to the mount", text)
 		}
+	}
+	if globCost > maxGlobs {
+		top.fail("passthrough", "the globs have more than the limit of %d bytes, with every choice in braces written out", maxGlobs)
 	}
 	arrays, ok := top.values["array"].([]any)
 	if !ok && top.has("array") {
@@ -89,15 +102,15 @@ func parse(text []byte, lookup func(string) (string, bool)) (*Rules, error) {
 	}
 	for i, value := range arrays {
 		values, _ := value.(map[string]any)
-		a, err := parseArray(&table{values: values, lookup: lookup})
-		if err == nil {
-			err = r.add(a)
-		}
+		a, err := parseArray(&table{values: values, variables: top.variables})
 		if err != nil {
 			return nil, fmt.Errorf("array %d: %w", i+1, err)
 		}
+		r.Arrays = append(r.Arrays, a)
 	}
-	return r, nil
+	r.byFile = slices.Clone(r.Arrays)
+	slices.SortStableFunc(r.byFile, func(a, b *Array) int { return len(b.File.with(nil)) - len(a.File.with(nil)) })
+	return r, r.checkOverlaps(globCost)
 }
 
 func parseArray(t *table) (*Array, error) {
@@ -107,7 +120,10 @@ func parseArray(t *table) (*Array, error) {
 	t.allow("blocks", "file", "global", "grid", "element", "order", "rank_order", "cuts", "halo", "edge", "offset",
 		"swap", "records", "subrecord", "marker_order", "prefix", "prefix_portable", "first_rank")
 	t.require("blocks", "file", "global", "grid", "element")
-	a := &Array{Blocks: t.pattern("blocks"), File: t.pattern("file"), FirstRank: t.integer("first_rank"), PrefixPortable: t.boolean("prefix_portable")}
+	a := &Array{FirstRank: t.integer("first_rank"), PrefixPortable: t.boolean("prefix_portable")}
+	// A placeholder that is limited to digits in one place is so in all.
+	digits := append(t.pattern("blocks", nil).digitNames(), t.pattern("file", nil).digitNames()...)
+	a.Blocks, a.File = t.pattern("blocks", digits), t.pattern("file", digits)
 	spec := geometry.Spec{
 		Global: t.dimensions("global"), Grid: t.dimensions("grid"), Cuts: t.cuts("cuts"), Halo: t.dimensions("halo"),
 		Element: t.size("element"), Offset: t.size("offset"), Prefix: t.size("prefix"), Subrecord: t.size("subrecord"),
@@ -140,7 +156,7 @@ func parseArray(t *table) (*Array, error) {
 }
 
 func (a *Array) checkPlaceholders() error {
-	for _, p := range a.File.parts {
+	for _, p := range a.File.tokens {
 		if isNumber(p.name) {
 			return fmt.Errorf("file: cannot hold {%s}, since all blocks go into one file", p.name)
 		}
@@ -148,7 +164,7 @@ func (a *Array) checkPlaceholders() error {
 			return fmt.Errorf("file: {%s} is not in blocks, so nothing gives it a value", p.name)
 		}
 	}
-	for _, p := range a.Blocks.parts {
+	for _, p := range a.Blocks.tokens {
 		switch d := slices.Index(coordinates, p.name); {
 		case d >= len(a.Grid):
 			return fmt.Errorf("blocks: {%s} is coordinate %d but grid has only %d dimensions", p.name, d+1, len(a.Grid))
@@ -156,6 +172,14 @@ func (a *Array) checkPlaceholders() error {
 			return fmt.Errorf("blocks: has both {rank} and the coordinate {%s}; use one or the other", p.name)
 		case p.name != "" && !isNumber(p.name) && !a.File.has(p.name):
 			return fmt.Errorf("file: lacks {%s}, which is in blocks, so different checkpoints would land in one file", p.name)
+		case p.exact && isNumber(p.name):
+			count := a.Ranks()
+			if d >= 0 {
+				count = a.Grid[d]
+			}
+			if last := fmt.Sprint(count - 1 + a.FirstRank); len(last) > p.width {
+				return fmt.Errorf("blocks: {%s} runs to %s, and only its width of %d separates it from the placeholder beside it", p.name, last, p.width)
+			}
 		}
 	}
 	if a.Shared() {
@@ -173,33 +197,20 @@ func (a *Array) checkPlaceholders() error {
 	return nil
 }
 
-// add refuses a rule under which a name could mean two things.
-func (r *Rules) add(a *Array) error {
-	for i, other := range r.Arrays {
-		if name, ok := overlap(a.Blocks, other.Blocks); ok {
-			return fmt.Errorf("blocks: %q overlaps %q of array %d: both match %q", a.Blocks, other.Blocks, i+1, name)
+// countKeys is cheap, while the decoder's time grows with the square of the keys in a table.
+func countKeys(text []byte) (keys int) {
+	var count func(n *unstable.Node)
+	count = func(n *unstable.Node) {
+		if n.Kind == unstable.Key {
+			keys++
 		}
-		if name := a.File.sample(); name == other.File.sample() {
-			return fmt.Errorf("file: %q overlaps %q of array %d: both match %q, and one array would replace the other", a.File, other.File, i+1, name)
-		}
-		if _, ok := a.File.match(other.Blocks.sample()); ok {
-			return fmt.Errorf("file: %q overlaps blocks %q of array %d, and a name that matches file is never a block", a.File, other.Blocks, i+1)
+		for children := n.Children(); children.Next(); {
+			count(children.Node())
 		}
 	}
-	r.Arrays = append(r.Arrays, a)
-	name := a.Blocks.sample()
-	if final, ok := r.MatchFile(name); ok {
-		return fmt.Errorf("blocks: %q overlaps file %q: both match %q, and a name that matches file is never a block; give file an ending of its own, such as .lat",
-			a.Blocks, final.Array.File, name)
+	var p unstable.Parser
+	for p.Reset(text); p.NextExpression(); { // the decoder reports any mistake of syntax
+		count(p.Expression())
 	}
-	if _, ok := r.Match(name); !ok {
-		return fmt.Errorf("blocks: %q overlaps the name of a description, which is file with .json added", a.Blocks)
-	}
-	if r.globbed(name) {
-		return fmt.Errorf("blocks: %q overlaps passthrough: both match %q", a.Blocks, name)
-	}
-	if name := a.File.sample(); r.globbed(name) {
-		return fmt.Errorf("file: %q overlaps passthrough: both match %q", a.File, name)
-	}
-	return nil
+	return keys
 }

@@ -11,28 +11,36 @@ import (
 	"strings"
 )
 
+const maxPlaceholders = 16
+
 // coordinates are the placeholders for the first dimensions of the grid.
 var coordinates = []string{"i", "j", "k", "l"}
 
-var placeholder = regexp.MustCompile(`^\{\s*([A-Za-z_]\w*)\s*(?::(\d{1,2})d?)?\s*\}`)
+var placeholder = regexp.MustCompile(`^\{\s*([A-Za-z_]\w*)\s*(?::(\d{1,2}d?|d))?\s*\}`)
 
 // A Pattern is a path with placeholders.
 type Pattern struct {
 	text   string
-	parts  []part
-	regexp *regexp.Regexp
-	dirs   []Pattern // each element but the last
+	tokens []token
+	// Placeholders may share out a name's text in several ways. In the first, which counts, each takes as
+	// little as it can. In the last each takes as much, and a name for which the two differ is ambiguous.
+	first, last *regexp.Regexp
+	dirs        []Pattern // each element but the last
 }
 
-// A part is literal text or one placeholder.
-type part struct {
+// A token is literal text or one placeholder.
+type token struct {
 	literal, name string
-	digits        int // the width of a number in names that lexfs makes up
+	digits        bool // it matches nothing else
+	width         int  // of a number in names that lexfs makes up
+	exact         bool // only its width tells it from the placeholder that it touches
 }
 
+// isNumber reports whether a placeholder says which block a name is.
 func isNumber(name string) bool { return name == "rank" || slices.Contains(coordinates, name) }
 
-func parsePattern(text string) (Pattern, error) {
+// parsePattern limits the placeholders named in digits to digits, as if they had :d.
+func parsePattern(text string, digits []string) (Pattern, error) {
 	text = strings.TrimPrefix(text, "./")
 	if text == "." || !fs.ValidPath(text) || strings.ContainsRune(text, 0) {
 		return Pattern{}, fmt.Errorf("%q must be a path relative to the mount, with no empty, . or .. element", text)
@@ -40,86 +48,156 @@ func parsePattern(text string) (Pattern, error) {
 	if hidden(text) {
 		return Pattern{}, fmt.Errorf("names that begin with %s are lexfs's own", hiddenPrefix)
 	}
-	p, err := compile(text)
+	p, err := compile(text, digits)
 	elements := strings.Split(text, "/")
 	for i := 0; i < len(elements)-1 && err == nil; i++ {
 		var dir Pattern
-		dir, err = compile(elements[i])
+		dir, err = compile(elements[i], digits)
 		p.dirs = append(p.dirs, dir)
 	}
 	return p, err
 }
 
-func compile(text string) (Pattern, error) {
-	p := Pattern{text: text}
-	expr := "^"
+func compile(text string, digits []string) (p Pattern, err error) {
+	p.text = text
+	if strings.Count(text, "{") > maxPlaceholders {
+		return Pattern{}, fmt.Errorf("has more than the limit of %d placeholders", maxPlaceholders)
+	}
 	for rest := text; rest != ""; {
-		next, n, err := parsePart(rest)
+		next, n, err := parseToken(rest)
 		if err != nil {
 			return Pattern{}, fmt.Errorf("in %q, %w", text, err)
 		}
-		switch {
-		case next.name == "":
-			expr += regexp.QuoteMeta(next.literal)
-		case !isNumber(next.name):
-			expr += `([^/]+?)`
-		case len(p.parts) > 0 && isNumber(p.parts[len(p.parts)-1].name):
-			// Only fixed widths can tell two numbers apart.
-			if next.digits == 0 {
-				return Pattern{}, fmt.Errorf("in %q, nothing separates {%s} from the number before it; give its width, as in {%[2]s:03}", text, next.name)
-			}
-			expr += fmt.Sprintf(`(\d{%d})`, next.digits)
-		default:
-			expr += `(\d+)`
-		}
-		p.parts, rest = append(p.parts, next), rest[n:]
+		next.digits = next.digits || slices.Contains(digits, next.name)
+		p.tokens, rest = append(p.tokens, next), rest[n:]
 	}
-	var err error
-	p.regexp, err = regexp.Compile(expr + "$")
+	if err := p.fixWidths(); err != nil {
+		return Pattern{}, fmt.Errorf("in %q, %w", text, err)
+	}
+	first, last := "^", "^"
+	for i := range p.tokens {
+		least, most := p.expressions(i)
+		first, last = first+least, last+most
+	}
+	if p.first, err = regexp.Compile(first + "$"); err == nil {
+		p.last, err = regexp.Compile(last + "$")
+	}
 	return p, err
 }
 
-func parsePart(text string) (part, int, error) {
+// fixWidths makes widths exact where placeholders touch. One of each run can do without.
+func (p Pattern) fixWidths() error {
+	for rest := p.tokens; len(rest) > 0; {
+		n := slices.IndexFunc(rest, func(t token) bool { return t.name == "" })
+		if n < 0 {
+			n = len(rest)
+		}
+		run := rest[:n]
+		rest = rest[min(n+1, len(rest)):]
+		free := max(0, slices.IndexFunc(run, func(t token) bool { return t.width == 0 }))
+		afterNumber := false
+		for i := range run {
+			t := &run[i]
+			if t.exact = t.width > 0 && i != free; t.exact {
+				continue
+			}
+			if t.digits && afterNumber {
+				return fmt.Errorf("nothing separates {%s} from the number before it; give its width, as in {%[1]s:03}", t.name)
+			}
+			afterNumber = t.digits
+		}
+	}
+	return nil
+}
+
+// expressions returns a token's share of the first and last regular expressions.
+func (p Pattern) expressions(i int) (least, most string) {
+	loose := func(i int) bool { return i >= 0 && i < len(p.tokens) && p.tokens[i].digits && !p.tokens[i].exact }
+	switch t := p.tokens[i]; {
+	case t.name == "":
+		least = regexp.QuoteMeta(t.literal)
+	case t.exact && t.digits:
+		least = fmt.Sprintf(`(\d{%d})`, t.width)
+	case t.exact:
+		least = fmt.Sprintf(`([^/]{%d})`, t.width)
+	case t.digits:
+		least = `(\d+)`
+	// Text that touches a number must not do so with a digit, which could belong to either.
+	case loose(i-1) && loose(i+1):
+		return `([^/]+?)`, `([^/\d](?:[^/]*[^/\d])?)`
+	case loose(i - 1):
+		return `([^/]+?)`, `([^/\d][^/]*)`
+	case loose(i + 1):
+		return `([^/]+?)`, `([^/]*[^/\d])`
+	default:
+		return `([^/]+?)`, `([^/]+)`
+	}
+	return least, least
+}
+
+func parseToken(text string) (token, int, error) {
 	if n := strings.IndexAny(text+"{", "{}"); n > 0 {
-		return part{literal: text[:n]}, n, nil
+		return token{literal: text[:n]}, n, nil
 	}
 	m := placeholder.FindStringSubmatch(text)
 	if m == nil {
-		return part{}, 0, errors.New("a brace is not part of a placeholder such as {rank} or {step}")
+		return token{}, 0, errors.New("a brace is not part of a placeholder such as {rank}, {step} or {step:d}")
 	}
-	p := part{name: m[1]}
-	if strings.EqualFold(p.name, "rank") {
-		p.name = "rank"
+	t := token{name: m[1]}
+	if strings.EqualFold(t.name, "rank") {
+		t.name = "rank"
 	}
-	if m[2] != "" {
-		p.digits, _ = strconv.Atoi(m[2]) // two digits at most
-	}
-	return p, len(m[0]), nil
+	width, digits := strings.CutSuffix(m[2], "d")
+	t.width, _ = strconv.Atoi(width) // two digits at most, or none
+	t.digits = digits || isNumber(t.name)
+	return t, len(m[0]), nil
 }
 
 func (p Pattern) String() string { return p.text }
 
 func (p Pattern) has(name string) bool {
-	return slices.ContainsFunc(p.parts, func(q part) bool { return q.name == name })
+	return slices.ContainsFunc(p.tokens, func(t token) bool { return t.name == name })
 }
 
-// match returns the text of each placeholder. One that appears twice must have the same value twice.
+// digitNames lists the placeholders that are limited to digits.
+func (p Pattern) digitNames() (names []string) {
+	for _, t := range p.tokens {
+		if t.digits {
+			names = append(names, t.name)
+		}
+	}
+	return names
+}
+
+// ends returns the literal text before the first placeholder and after the last.
+func (p Pattern) ends() (head, tail string) {
+	return p.tokens[0].literal, p.tokens[len(p.tokens)-1].literal
+}
+
+// match returns the text of each placeholder.
 func (p Pattern) match(path string) (map[string]string, bool) {
-	groups := p.regexp.FindStringSubmatch(path)
+	if head, tail := p.ends(); !strings.HasPrefix(path, head) || !strings.HasSuffix(path, tail) {
+		return nil, false
+	}
+	return p.values(p.first.FindStringSubmatch(path))
+}
+
+// values names the groups of a match. A placeholder that appears twice must have the same value twice.
+func (p Pattern) values(groups []string) (map[string]string, bool) {
 	if groups == nil {
 		return nil, false
 	}
 	values := map[string]string{}
-	for _, part := range p.parts {
-		if part.name == "" {
+	for _, t := range p.tokens {
+		if t.name == "" {
 			continue
 		}
 		groups = groups[1:]
-		if before, ok := values[part.name]; ok && before != groups[0] &&
-			(!isNumber(part.name) || strings.TrimLeft(before, "0") != strings.TrimLeft(groups[0], "0")) {
+		if before, ok := values[t.name]; ok && before != groups[0] &&
+			(!isNumber(t.name) || strings.TrimLeft(before, "0") != strings.TrimLeft(groups[0], "0")) {
 			return nil, false
 		}
-		values[part.name] = groups[0]
+		values[t.name] = groups[0]
 	}
 	return values, true
 }
@@ -146,82 +224,37 @@ func (p Pattern) matchDir(dir string) (map[string]string, bool) {
 
 // expand returns the one name that values make of the pattern, or else those of names that it matches.
 func (p Pattern) expand(values map[string]string, names func() []string) []string {
-	if !slices.ContainsFunc(p.parts, func(q part) bool { return q.name != "" && values[q.name] == "" }) {
-		return []string{p.fill(func(q part) string { return values[q.name] })}
+	if !slices.ContainsFunc(p.tokens, func(t token) bool { return t.name != "" && values[t.name] == "" }) {
+		return []string{p.with(values)}
 	}
-	return slices.DeleteFunc(names(), func(name string) bool { return !p.regexp.MatchString(name) })
+	return slices.DeleteFunc(names(), func(name string) bool { return !p.first.MatchString(name) })
 }
 
-func (p Pattern) fill(value func(part) string) string {
+func (p Pattern) fill(value func(token) string) string {
 	var b strings.Builder
-	for _, part := range p.parts {
-		if part.name == "" {
-			b.WriteString(part.literal)
+	for _, t := range p.tokens {
+		if t.name == "" {
+			b.WriteString(t.literal)
 		} else {
-			b.WriteString(value(part))
+			b.WriteString(value(t))
 		}
 	}
 	return b.String()
 }
 
+func (p Pattern) with(values map[string]string) string {
+	return p.fill(func(t token) string { return values[t.name] })
+}
+
 // sample is a typical name that the pattern matches.
-func (p Pattern) sample() string { return p.fill(func(part) string { return "1" }) }
-
-// A step matches one byte of a name: a given one, any digit, or anything but a slash.
-type step struct {
-	literal      byte
-	digit, other bool
+func (p Pattern) sample() string {
+	return p.fill(func(t token) string { return strings.Repeat("1", p.widthOf(t.name)) })
 }
 
-func (s step) takes(c byte) bool {
-	return c == s.literal || s.digit && '0' <= c && c <= '9' || s.other && c != '/'
-}
-
-func (p Pattern) steps() []step {
-	var steps []step
-	for _, part := range p.parts {
-		if part.name != "" {
-			steps = append(steps, step{literal: '1', digit: true, other: !isNumber(part.name)})
-		}
-		for i := range len(part.literal) {
-			steps = append(steps, step{literal: part.literal[i]})
-		}
+// widthOf is the fewest bytes that a placeholder can have.
+func (p Pattern) widthOf(name string) int {
+	if i := slices.IndexFunc(p.tokens, func(t token) bool { return t.name == name && t.exact }); i >= 0 {
+		return p.tokens[i].width
 	}
-	return steps
-}
-
-// overlap returns a shortest name that both patterns match, by a breadth-first search of the pairs of
-// places that one name can reach in them.
-func overlap(p, q Pattern) (string, bool) {
-	a, b := p.steps(), q.steps()
-	// moves lists the steps that can take a byte after done steps: the next, or a placeholder's again.
-	moves := func(steps []step, done int) []int {
-		var next []int
-		if done < len(steps) {
-			next = append(next, done)
-		}
-		if done > 0 && steps[done-1].digit {
-			next = append(next, done-1)
-		}
-		return next
-	}
-	type place struct{ a, b int }
-	names := map[place]string{{}: ""}
-	for queue := []place{{}}; len(queue) > 0; queue = queue[1:] {
-		from := queue[0]
-		for _, i := range moves(a, from.a) {
-			for _, j := range moves(b, from.b) {
-				to, c := place{i + 1, j + 1}, a[i].literal
-				if !b[j].takes(c) {
-					c = b[j].literal
-				}
-				if _, seen := names[to]; !seen && a[i].takes(c) {
-					names[to] = names[from] + string([]byte{c})
-					queue = append(queue, to)
-				}
-			}
-		}
-	}
-	name, ok := names[place{len(a), len(b)}]
-	return name, ok
+	return 1
 }

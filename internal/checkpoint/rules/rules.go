@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"io/fs"
+	"maps"
 	"path"
 	"slices"
 	"strconv"
@@ -13,6 +14,7 @@ import (
 	"github.com/bmatcuk/doublestar/v4"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/geometry"
+	"github.com/lexfs/lexfs/internal/printable"
 )
 
 const hiddenPrefix = ".lexfs-"
@@ -20,6 +22,7 @@ const hiddenPrefix = ".lexfs-"
 // Rules is a checked rules file. A nil *Rules has no rules. Paths are relative to the mount.
 type Rules struct {
 	Arrays      []*Array
+	byFile      []*Array // the more literal text a file pattern has, the better its claim to a name
 	passthrough []string
 }
 
@@ -33,11 +36,11 @@ type Array struct {
 
 // Shared reports whether Blocks names one file that holds all blocks end to end.
 func (a *Array) Shared() bool {
-	return !slices.ContainsFunc(a.Blocks.parts, func(p part) bool { return isNumber(p.name) })
+	return !slices.ContainsFunc(a.Blocks.tokens, func(p token) bool { return isNumber(p.name) })
 }
 
 func (a *Array) String() string {
-	return fmt.Sprintf("%s -> %s: global %s, grid %s (%d ranks)", a.Blocks, a.File, dotted(a.Global), dotted(a.Grid), a.Ranks())
+	return fmt.Sprintf("%s -> %s: global %s, grid %s (%d ranks)", printable.Name(a.Blocks.text), printable.Name(a.File.text), dotted(a.Global), dotted(a.Grid), a.Ranks())
 }
 
 func dotted(dimensions []int64) string {
@@ -82,16 +85,19 @@ type Name struct {
 	File   string // the checkpoint's final name
 	Rank   int64  // from 0, whatever first_rank is; 0 for a shared file or a final name
 	Digits int    // the width of the name's numbers if they have leading zeros, or 0
-	Err    error  // why the name, though it matches, is no block of the grid
+	Err    error  // why the name, though it matches, is no block: it is outside the grid, or ambiguous
 	values map[string]string
 }
+
+// Values returns the text that each placeholder has in the name.
+func (n Name) Values() map[string]string { return maps.Clone(n.values) }
 
 // MatchFile reports whether a path is the final name of a checkpoint.
 func (r *Rules) MatchFile(name string) (Name, bool) {
 	if r == nil || hidden(name) {
 		return Name{}, false
 	}
-	for _, a := range r.Arrays {
+	for _, a := range r.byFile {
 		if values, ok := a.File.match(name); ok {
 			return Name{Array: a, File: name, values: values}, true
 		}
@@ -111,12 +117,14 @@ func (r *Rules) Match(name string) (Name, bool) {
 		}
 		_, final := r.MatchFile(name)
 		_, description := r.MatchFile(strings.TrimSuffix(name, ".json"))
-		n := Name{Array: a, values: values, File: a.File.fill(func(p part) string { return values[p.name] })}
+		n := Name{Array: a, values: values, File: a.File.with(values)}
 		// A placeholder's text, such as "..", must not lead the final name somewhere else.
 		if final || description || !fs.ValidPath(strings.ToValidUTF8(n.File, "_")) || hidden(n.File) {
 			return Name{}, false
 		}
-		n.Err = n.findRank()
+		if n.Err = n.findRank(); n.Err == nil {
+			n.Err = r.checkName(name, n)
+		}
 		return n, true
 	}
 	return Name{}, false
@@ -160,7 +168,7 @@ func (n *Name) findRank() error {
 // the width that the pattern gives, or else to digits.
 func (n Name) Block(rank int64, digits int) string {
 	a := n.Array
-	return a.Blocks.fill(func(p part) string {
+	return a.Blocks.fill(func(p token) string {
 		if !isNumber(p.name) {
 			return n.values[p.name]
 		}
@@ -168,8 +176,8 @@ func (n Name) Block(rank int64, digits int) string {
 		if p.name != "rank" {
 			value = a.Coords(rank)[slices.Index(coordinates, p.name)]
 		}
-		if p.digits > 0 {
-			width = p.digits
+		if p.width > 0 {
+			width = p.width
 		}
 		return fmt.Sprintf("%0*d", width, value+a.FirstRank)
 	})

@@ -113,6 +113,9 @@ var mistakes = []struct{ text, key, cause string }{
 	{with(`file = "ckpt.{step}"`), "blocks", "overlaps file"},
 	{sample + with(`blocks = "{name}.5.{rank}"`, `file = "{name}.out"`), "blocks", "overlaps"},
 	{sample + with(`blocks = "other.{step}.{rank}"`), "file", "overlaps"},
+	{sample + with(`blocks = "last.{rank}"`, `file = "ckpt.final.lat"`), "file", `both match "ckpt.final.lat"`},
+	{with(`blocks = "d{step:d}{rank}"`), "blocks", "nothing separates"},
+	{with(`blocks = "d{step}{rank:1}"`, `grid = [4, 3, 1]`), "blocks", "runs to 11"},
 	{`passthrough = ["ckpt.*"]` + "\n" + sample, "blocks", "overlaps passthrough"},
 	{`passthrough = ["[a"]`, "passthrough", "glob"},
 }
@@ -162,6 +165,48 @@ func TestNames(t *testing.T) {
 	for path, want := range map[string]bool{"a.log": true, "deep/a.log": true, "lib/x/y.so": true, "y.so": false, "all.7.log": false} {
 		if r.Passthrough(path) != want {
 			t.Errorf("Passthrough(%q) is not %t", path, want)
+		}
+	}
+}
+
+func TestNoTwoCheckpointsShareAFile(t *testing.T) {
+	for _, c := range []struct {
+		patterns []string // blocks and file of each rule
+		names    map[string]string
+	}{
+		{[]string{"d{step}{rank:04}", "d{step}.lat"}, map[string]string{"d100003": "d10.lat 3", "d1000003": "d100.lat 3"}},
+		{[]string{"d{rank:02}{step}", "g{step}.lat"}, map[string]string{"d0310": "g10.lat 3"}},
+		{[]string{"d{step:03}{rank}", "g{step}.lat"}, map[string]string{"d0103": "g010.lat 3"}},
+		{[]string{"{field}{rank}", "{field}.lat"}, map[string]string{"rho05": "rho.lat 5", "103": "ambiguous"}},
+		{[]string{"{rank}{end}", "all{end}"}, map[string]string{"05.u": "all.u 5", "010": "ambiguous"}},
+		{[]string{"d{step}00{rank}", "g{step}"}, map[string]string{"d5003": "g5 3", "d10003": "ambiguous"}},
+		{[]string{"{a}_{rank}_{b}", "{a}/{b}"}, map[string]string{"x_1_y": "x/y 1", "x_1_2024_y": "x/2024_y 1", "x_1_2_y": "ambiguous"}},
+		{[]string{"{a}.{b}.{rank}", "{a}.{b}.lat"}, map[string]string{"x.y.z.1": "x.y.z.lat 1"}},
+		{[]string{"{a}-{b}.{rank}", "{a}{b}.lat"}, map[string]string{"1-23.0": "123.lat 0", "12-3.0": "other blocks"}},
+		{[]string{"{a}-{b:d}.{rank}", "{a}{b}.lat"}, map[string]string{"rho-10.0": "rho10.lat 0", "rho-x.0": "no block"}},
+		{[]string{"b{step}.{rank}", "g{step}"}, map[string]string{"b1.json.0": "description"}},
+		{[]string{"u{step}.{rank}", "g.{step}.lat", "r{step}.{rank}", "g.{step}.rng.lat"},
+			map[string]string{"u1.0": "g.1.lat 0", "r1.0": "g.1.rng.lat 0", "u1.rng.0": "other blocks"}},
+		{[]string{"u{step:d}.{rank}", "g.{step}.lat", "last.{rank}", "g.final.lat"}, map[string]string{"ufinal.0": "no block", "last.1": "g.final.lat 1"}},
+		{[]string{"pickup.{iter:d}.{i}.{j}.data", "pickup.{iter}.data"},
+			map[string]string{"pickup.0072.001.002.data": "pickup.0072.data 5", "pickup.0072.data": "no block", "pickup.ckptA.001.002.data": "no block"}},
+	} {
+		var text string
+		for rule := range slices.Chunk(c.patterns, 2) {
+			text += with(fmt.Sprintf("blocks = %q", rule[0]), fmt.Sprintf("file = %q", rule[1]))
+		}
+		r := mustParse(t, text)
+		for path, want := range c.names {
+			n, ok := r.Match(path)
+			got := fmt.Sprint(n.File, " ", n.Rank)
+			if !ok {
+				got = "no block"
+			} else if n.Err != nil {
+				got = n.Err.Error()
+			}
+			if got != want && (n.Err == nil || !strings.Contains(got, want)) {
+				t.Errorf("by %q, %s is %q, want %q", c.patterns, path, got, want)
+			}
 		}
 	}
 }

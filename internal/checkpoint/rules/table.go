@@ -22,13 +22,19 @@ var (
 // first error is kept.
 type table struct {
 	values map[string]any
+	*variables
+	err error
+}
+
+// variables fills in ${VAR} for all the tables of a file.
+type variables struct {
 	lookup func(string) (string, bool)
-	err    error
+	filled int // bytes so far
 }
 
 func (t *table) fail(key, format string, args ...any) {
 	if t.err == nil {
-		t.err = fmt.Errorf("%s: %s", key, fmt.Sprintf(format, args...))
+		t.err = fmt.Errorf("%.100s: %.1000s", key, fmt.Sprintf(format, args...))
 	}
 }
 
@@ -59,6 +65,10 @@ func (t *table) expand(key string, value any) string {
 		value, ok := t.lookup(reference[2 : len(reference)-1])
 		if !ok {
 			t.fail(key, "%s is not set in the environment", reference)
+		}
+		if t.filled += len(value); t.filled > maxFileSize {
+			t.fail(key, "the variables' values have more than the limit of %d bytes", maxFileSize)
+			return ""
 		}
 		return value
 	}))
@@ -104,13 +114,13 @@ func (t *table) boolean(key string) bool {
 	return t.choice(key, t.expand(key, fmt.Sprint(t.values[key])), "true", "false") == "true"
 }
 
-func (t *table) pattern(key string) Pattern {
+func (t *table) pattern(key string, digits []string) Pattern {
 	text := t.text(key)
 	if len(text) > maxPattern {
 		t.fail(key, "is longer than %d bytes", maxPattern)
 		return Pattern{}
 	}
-	p, err := parsePattern(text)
+	p, err := parsePattern(text, digits)
 	if err != nil {
 		t.fail(key, "%v", err)
 	}
