@@ -6,7 +6,6 @@ import (
 	"errors"
 	"io"
 	"os"
-	"slices"
 	"sort"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
@@ -95,7 +94,7 @@ func (f blockFile) ReadAt(p []byte, off int64) (int, error) {
 // maskGhosts takes the XOR of two versions of the file, and clears ghost sites from both ends of it
 // until it finds a difference in something that the rule stores.
 func (f blockFile) maskGhosts(xor []byte, off int64) error {
-	if slices.Max(f.Array.Halo) == 0 {
+	if !f.Array.HasHalo() {
 		return nil
 	}
 	return f.cut(xor, off, func(b *geometry.Block, _ int64, xor []byte, off int64) (err error) {

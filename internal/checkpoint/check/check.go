@@ -172,12 +172,13 @@ func (f finding) verify(m *meter) File {
 		return f.File.judged(Unreadable, "%v", err)
 	}
 	defer file.Close()
-	sum, err := description.SumPayload(metered{file, m}, f.Described)
+	sums, err := description.SumParts(metered{file, m}, f.Described)
 	if err != nil {
 		return f.File.judged(Corrupt, "it cannot be read to its end: %v", err)
 	}
-	if f.File.Checksum = &sum; sum != f.Described.Checksum {
-		return f.File.judged(Corrupt, "its checksum is %v but its description gives %v", sum, f.Described.Checksum)
+	f.File.Checksum = new(sums.Total())
+	if err := cmp.Or(f.Described.CheckSums(sums), f.Described.CheckHeader(file)); err != nil {
+		return f.File.judged(Corrupt, "%v", err)
 	}
 	f.File.Status = Complete
 	return f.File

@@ -51,7 +51,7 @@ type Result struct {
 // A conversion is a checkpoint that has been examined and found fit.
 type conversion struct {
 	name rules.Name
-	run  func(context.Context, *windows) (description.Checksum, error)
+	run  func(context.Context, *windows) (description.Sums, error)
 }
 
 // convertAll returns the checkpoints that it finished, even with an error.
@@ -64,7 +64,7 @@ func (o Options) convertAll(ctx context.Context, all []conversion) ([]Result, er
 	var results []Result
 	for _, c := range all {
 		a := c.name.Array
-		sum, err := c.run(ctx, newWindows(a.Array, o.window, func(n int64) {
+		sum, err := c.run(ctx, newWindows(a, o.window, func(n int64) {
 			if o.Progress != nil {
 				o.Progress(done.Add(n), total)
 			}
@@ -72,7 +72,7 @@ func (o Options) convertAll(ctx context.Context, all []conversion) ([]Result, er
 		if err != nil {
 			return results, fmt.Errorf("%s: %w", c.name.File, err)
 		}
-		results = append(results, Result{File: c.name.File, Blocks: a.Ranks(), Bytes: a.FileSize(), Checksum: sum})
+		results = append(results, Result{File: c.name.File, Blocks: a.Ranks(), Bytes: a.FileSize(), Checksum: sum.Total()})
 	}
 	return results, nil
 }

@@ -66,7 +66,7 @@ func expect(t rapid.TB, dir string, want tree) {
 	}
 }
 
-func options(t rapid.TB, m model.Rule, from, to string, window int64) Options {
+func options(t rapid.TB, m interface{ Text() string }, from, to string, window int64) Options {
 	r, err := rules.Parse([]byte(m.Text()), os.LookupEnv)
 	must(t, err)
 	return Options{From: from, To: to, Rules: r, window: window}
@@ -118,6 +118,51 @@ func TestEveryKeyAgreesWithTheModel(t *testing.T) {
 			must(t, err)
 			expect(t, at("other"), other.Blocks(payload, prefix, false))
 		}
+	})
+}
+
+func TestPartsAgreeWithTheModel(t *testing.T) {
+	top := t.TempDir()
+	rapid.Check(t, func(t *rapid.T) {
+		dir, err := os.MkdirTemp(top, "")
+		must(t, err)
+		defer os.RemoveAll(dir)
+		at := func(name string) string { return filepath.Join(dir, name) }
+
+		m, window := model.DrawParts(t), 8*rapid.Int64Range(1, 200).Draw(t, "window")
+		t.Log(m.Text())
+		payloads, header, portable := m.Payloads(1), model.Noise(2, m.Offset), rapid.Bool().Draw(t, "equal private bytes")
+		private := func(rank int) uint64 {
+			if portable {
+				return 0
+			}
+			return uint64(rank)
+		}
+		store(t, at("blocks"), m.Blocks(payloads, private, true))
+		store(t, at("blocks"), tree{"g/7.lat": header})
+
+		_, err = Join(t.Context(), options(t, m, at("blocks"), at("joined"), window))
+		must(t, err)
+		text := load(t, at("joined"))["g/7.lat.json"]
+		expect(t, at("joined"), tree{"g/7.lat": slices.Concat(header, slices.Concat(payloads...)), "g/7.lat.json": text})
+		d, err := description.Parse(text)
+		must(t, err)
+		parts := d.Parts
+		for i, p := range m.List {
+			if p.Stored() {
+				if want := model.SciDAC(payloads[i], p.Element); parts[0].Checksum != want {
+					t.Fatalf("the checksum of part %d is %v, want %v", i, parts[0].Checksum, want)
+				}
+				parts = parts[1:]
+			}
+		}
+
+		if portable {
+			m = m.Divide(t)
+		}
+		_, err = Split(t.Context(), options(t, m, at("joined"), at("split"), window))
+		must(t, err)
+		expect(t, at("split"), m.Blocks(payloads, private, false))
 	})
 }
 

@@ -145,7 +145,7 @@ func (j *join) missing() error {
 		j.name.File, a.Ranks()-int64(len(j.found)), a.Ranks(), example, strings.Join(ranges, ", "))
 }
 
-func (j *join) run(ctx context.Context, ws *windows) (sum description.Checksum, err error) {
+func (j *join) run(ctx context.Context, ws *windows) (sum description.Sums, err error) {
 	out, err := createHidden(j.final(), j.infos[0].Mode())
 	if err != nil {
 		return sum, err
@@ -155,7 +155,7 @@ func (j *join) run(ctx context.Context, ws *windows) (sum description.Checksum, 
 	if err = errors.Join(err, out.Close()); err != nil {
 		return sum, err
 	}
-	d := j.name.Array.Describe(sum, j.prefixes, j.digits)
+	d := j.name.Array.Description(sum, j.prefixes, j.digits)
 	err = inParent(j.final(), func(dir *backing.Dir, file string) error {
 		return description.Publish(dir, filepath.Base(out.Name()), file, d, nil)
 	})
@@ -165,7 +165,7 @@ func (j *join) run(ctx context.Context, ws *windows) (sum description.Checksum, 
 	return sum, err
 }
 
-func (j *join) fill(ctx context.Context, ws *windows, out *os.File) (sum description.Checksum, err error) {
+func (j *join) fill(ctx context.Context, ws *windows, out *os.File) (sum description.Sums, err error) {
 	a := j.name.Array
 	if err := j.copyHeader(out); err != nil {
 		return sum, err
@@ -210,6 +210,14 @@ func (j *join) gather(w *window, s share, f *os.File, base int64) error {
 			geometry.Runs(v, packed, int64(len(p)), func(off, from, to int64) { copy(w.bytes[off-w.off:], p[from:to]) })
 			return nil
 		},
+		Copies: func(v *layout.View, packed int64, p []byte) (err error) {
+			geometry.Runs(v, packed, int64(len(p)), func(off, from, to int64) {
+				if err == nil {
+					err = w.part.CompareCopy(s.rank, off, w.bytes[off-w.off:][:to-from], p[from:to])
+				}
+			})
+			return err
+		},
 		Prefix: func(off int64, p []byte) { copy(j.prefixes[s.rank][off:], p) },
 		Marker: func(off int64, right bool) {
 			if !right && bad == nil {
@@ -234,7 +242,8 @@ func (j *join) gather(w *window, s share, f *os.File, base int64) error {
 func (j *join) copyHeader(out *os.File) error {
 	size := j.name.Array.Offset
 	if size == 0 {
-		return nil
+		_, err := out.Write(j.name.Array.Header())
+		return err
 	}
 	header, err := os.Open(filepath.Join(j.From, j.name.File))
 	if errors.Is(err, fs.ErrNotExist) {

@@ -89,7 +89,7 @@ func (s *split) examine() (d *description.Description, prefix func(rank int64) [
 	return d, prefix, err
 }
 
-func (s *split) run(ctx context.Context, ws *windows) (sum description.Checksum, err error) {
+func (s *split) run(ctx context.Context, ws *windows) (sum description.Sums, err error) {
 	// Examining again keeps only one checkpoint's prefixes in memory at a time.
 	d, prefix, err := s.examine()
 	if err != nil {
@@ -126,8 +126,10 @@ func (s *split) run(ctx context.Context, ws *windows) (sum description.Checksum,
 	if sum, err = s.fill(ctx, ws, hidden, prefix); err != nil {
 		return sum, err
 	}
-	if d != nil && sum != d.Checksum {
-		return sum, fmt.Errorf("it is corrupt: its checksum is %v but its description gives %v; no block was kept, so use an older checkpoint", sum, d.Checksum)
+	if d != nil {
+		if err := d.CheckSums(sum); err != nil {
+			return sum, fmt.Errorf("it is corrupt: %w; no block was kept, so use an older checkpoint", err)
+		}
 	}
 	err = inParallel(ctx, len(hidden), func(i int) error { return os.Chtimes(hidden[i], time.Time{}, s.info.ModTime()) })
 	if err != nil {
@@ -136,12 +138,15 @@ func (s *split) run(ctx context.Context, ws *windows) (sum description.Checksum,
 	return sum, publishBlocks(ctx, hidden, finals)
 }
 
-func (s *split) fill(ctx context.Context, ws *windows, hidden []string, prefix func(int64) []byte) (description.Checksum, error) {
+func (s *split) fill(ctx context.Context, ws *windows, hidden []string, prefix func(int64) []byte) (description.Sums, error) {
 	in, err := os.Open(s.source)
 	if err != nil {
-		return description.Checksum{}, err
+		return nil, err
 	}
 	defer in.Close()
+	if err := s.name.Array.Outline().CheckHeader(in); err != nil {
+		return nil, err
+	}
 	files := newBlockFiles(s.name.Array, hidden, os.O_WRONLY)
 	defer files.abandon()
 	sum, err := ws.each(ctx, func(w *window) error {

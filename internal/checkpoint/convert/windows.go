@@ -1,18 +1,20 @@
 package convert
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
 	"os"
 	"runtime"
+	"slices"
 	"sync"
-	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
 	"github.com/lexfs/lexfs/internal/checkpoint/geometry"
+	"github.com/lexfs/lexfs/internal/checkpoint/rules"
 )
 
 const (
@@ -25,25 +27,27 @@ const (
 	piece = 512 << 10
 )
 
-// windows cuts an array's payload at multiples of size in the file, moved to the next swapped word.
+// windows cuts each stored part at multiples of size in the file, moved to the next swapped word.
 type windows struct {
-	array    *geometry.Array
+	array    *rules.Array
 	size     int64
 	finished func(bytes int64)
 }
 
-// A window is the part of the global file that one worker has in hand.
+// A window is the range of the global file that one worker has in hand.
 type window struct {
-	array *geometry.Array
+	array *rules.Array
+	part  *geometry.Part
 	off   int64
 	bytes []byte
 	piece []byte // room for a piece of a block
 }
 
-func newWindows(a *geometry.Array, size int64, finished func(int64)) *windows {
+func newWindows(a *rules.Array, size int64, finished func(int64)) *windows {
 	if size == 0 {
-		for size = minWindow; size < min(maxWindow, a.Payload()); size *= 2 {
-			if size/int64(len(a.Near(a.Offset, a.Offset+size))) >= goodShare {
+		p := slices.MaxFunc(a.Stored, func(p, q *geometry.Part) int { return cmp.Compare(p.Payload, q.Payload) })
+		for size = minWindow; size < min(maxWindow, p.Payload); size *= 2 {
+			if size/int64(len(p.Near(p.Offset, p.Offset+size))) >= goodShare {
 				break
 			}
 		}
@@ -51,36 +55,50 @@ func newWindows(a *geometry.Array, size int64, finished func(int64)) *windows {
 	return &windows{a, size, finished}
 }
 
-// each has visit fill every window, and returns the checksum of what it left in them.
-func (ws *windows) each(ctx context.Context, visit func(*window) error) (description.Checksum, error) {
+// each has visit fill every window, and returns the checksums of what it left in them.
+func (ws *windows) each(ctx context.Context, visit func(*window) error) (description.Sums, error) {
+	type place struct {
+		part     *geometry.Part
+		off, end int64
+	}
 	var (
-		a     = ws.array
-		start = a.Offset - a.Offset%ws.size + a.Offset%max(a.Swap, 1)
-		count = (a.FileSize()-start-1)/ws.size + 1
-		next  atomic.Int64
-		mu    sync.Mutex
-		total description.Checksum
+		a      = ws.array
+		places = make(chan place)
+		mu     sync.Mutex
+		total  description.Sums
 	)
 	workers, ctx := errgroup.WithContext(ctx)
-	for range min(count, allWindows/ws.size, int64(min(2*runtime.GOMAXPROCS(0), maxWorkers))) {
-		workers.Go(func() error {
-			sum, room := description.NewAccumulator(a.Element), make([]byte, min(ws.size, a.Payload()))
-			w := window{array: a, piece: make([]byte, min(piece, ws.size))}
-			for i := next.Add(1) - 1; i < count; i = next.Add(1) - 1 {
-				if ctx.Err() != nil {
+	workers.Go(func() error {
+		defer close(places)
+		for _, p := range a.Stored {
+			for off, end := p.Offset, p.Offset+p.Payload; off < end; {
+				next := min(off-off%ws.size+p.Offset%max(p.Swap, 1)+ws.size, end)
+				select {
+				case places <- place{p, off, next}:
+				case <-ctx.Done():
+				}
+				if off = next; ctx.Err() != nil {
 					return context.Cause(ctx)
 				}
-				w.off = max(start+i*ws.size, a.Offset)
-				w.bytes = room[:min(start+(i+1)*ws.size, a.FileSize())-w.off]
+			}
+		}
+		return nil
+	})
+	for range min(a.Payload()/ws.size+1, allWindows/ws.size, int64(min(2*runtime.GOMAXPROCS(0), maxWorkers))) {
+		workers.Go(func() error {
+			sum, room := a.Outline().NewSummer(), make([]byte, min(ws.size, a.Payload()))
+			w := window{array: a, piece: make([]byte, min(piece, ws.size))}
+			for at := range places {
+				w.part, w.off, w.bytes = at.part, at.off, room[:at.end-at.off]
 				if err := visit(&w); err != nil {
 					return err
 				}
-				sum.Add(w.off-a.Offset, w.bytes)
+				sum.Add(w.off, w.bytes)
 				ws.finished(int64(len(w.bytes)))
 			}
 			mu.Lock()
 			defer mu.Unlock()
-			total = total.Merge(sum.Sum())
+			total = total.Merge(sum.Sums())
 			return nil
 		})
 	}
@@ -96,15 +114,17 @@ type share struct {
 
 func (w *window) eachShare(visit func(share) error) error {
 	end := w.off + int64(len(w.bytes))
-	for _, rank := range w.array.Near(w.off, end) {
+	for _, rank := range w.part.Near(w.off, end) {
 		block, err := w.array.Block(rank)
 		if err != nil {
 			return err
 		}
-		if from, to := block.Between(w.off, end); from < to {
-			if err := visit(share{block, rank, from, to}); err != nil {
-				return err
-			}
+		from, to, err := block.Between(w.part, w.off, end)
+		if err == nil && from < to {
+			err = visit(share{block, rank, from, to})
+		}
+		if err != nil {
+			return err
 		}
 	}
 	return nil

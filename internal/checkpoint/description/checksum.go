@@ -42,6 +42,7 @@ var folds sync.Pool // of *[]byte, all zero
 // together first, and only one period's CRCs taken.
 type Accumulator struct {
 	element int64
+	few     bool // there are too few sites to be worth folding
 	sum     Checksum
 	starts  Checksum // bit r: an odd number of the sites begun are rotated by r
 	fold    *[]byte
@@ -57,7 +58,7 @@ func (a *Accumulator) Add(off int64, p []byte) {
 		return
 	}
 	a.starts = a.starts.Merge(a.startsBelow(off)).Merge(a.startsBelow(off + int64(len(p))))
-	if a.element > maxFolded {
+	if a.element > maxFolded || a.few {
 		a.addSites(off, p)
 		return
 	}

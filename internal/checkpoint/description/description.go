@@ -24,7 +24,7 @@ const (
 
 	maxDimensions = 32
 	format        = "lexfs-array"
-	version       = 1
+	newest        = 2 // version
 )
 
 // The values of Order and RankOrder.
@@ -42,13 +42,16 @@ var (
 	ErrVersion = errors.New("unknown description version")
 )
 
-// Description says what a global file holds.
+// Description says what a global file holds. Version 1 has one array, and version 2 a list of parts.
 type Description struct {
-	Global   []int64  `json:"global"` // as stored, so with any ghost sites kept at the edges
+	Global   []int64  `json:"global,omitempty"` // as stored, so with any ghost sites kept at the edges
 	Order    string   `json:"order"`
-	Element  int64    `json:"element"`
-	Offset   int64    `json:"offset"`
-	Checksum Checksum `json:"scidac"`
+	Element  int64    `json:"element,omitempty"`
+	Offset   int64    `json:"offset"` // of the first part
+	Checksum Checksum `json:"scidac"` // with parts, all of theirs merged
+
+	Header string `json:"header,omitempty"` // Npy, if the bytes before Offset are numpy's header
+	Parts  []Part `json:"parts,omitempty"`
 
 	// The decomposition that wrote the file. A reader needs it only to make sense of Prefixes.
 	Grid       []int64   `json:"grid,omitempty"`
@@ -63,9 +66,11 @@ type heading struct {
 	Version int    `json:"version"`
 }
 
-// Payload is the size of the array in bytes.
-func (d *Description) Payload() int64 {
-	n, _ := product(d.Element, d.Global)
+// Payload is the size of all the parts in bytes.
+func (d *Description) Payload() (n int64) {
+	for _, p := range d.Stored() {
+		n += p.size()
+	}
 	return n
 }
 
@@ -77,17 +82,25 @@ func (d *Description) Encode() ([]byte, error) {
 	if err := d.check(); err != nil {
 		return nil, fmt.Errorf("cannot describe the file: %w", err)
 	}
-	text, err := json.MarshalIndent(struct {
+	version := 1
+	if d.Parts != nil {
+		version = 2
+	}
+	var text bytes.Buffer
+	encoder := json.NewEncoder(&text)
+	encoder.SetIndent("", "  ")
+	encoder.SetEscapeHTML(false) // types begin with < or >
+	err := encoder.Encode(struct {
 		heading
 		*Description
-	}{heading{format, version}, d}, "", "  ")
+	}{heading{format, version}, d})
 	if err != nil {
 		return nil, err
 	}
-	if len(text) >= MaxSize {
-		return nil, fmt.Errorf("the ranks' prefixes need a description of %d bytes, over the limit of %d", len(text), MaxSize)
+	if text.Len() > MaxSize {
+		return nil, fmt.Errorf("the ranks' prefixes need a description of %d bytes, over the limit of %d", text.Len(), MaxSize)
 	}
-	return append(text, '\n'), checkCounts(text)
+	return text.Bytes(), checkCounts(text.Bytes())
 }
 
 func checkCounts(text []byte) error {
@@ -113,8 +126,8 @@ func Parse(text []byte) (*Description, error) {
 	if head.Format != format {
 		return nil, ErrForeign
 	}
-	if head.Version != version {
-		return nil, fmt.Errorf("%w %d: this lexfs reads version %d; use the lexfs that wrote the file", ErrVersion, head.Version, version)
+	if head.Version < 1 || head.Version > newest {
+		return nil, fmt.Errorf("%w %d: this lexfs reads versions 1 to %d; use the lexfs that wrote the file", ErrVersion, head.Version, newest)
 	}
 	var body struct {
 		Description
@@ -128,6 +141,9 @@ func Parse(text []byte) (*Description, error) {
 	}
 	d := &body.Description
 	d.Checksum = *body.Checksum
+	if (head.Version == 2) != (d.Parts != nil) {
+		return nil, fmt.Errorf("%w: version 2, and no other, has parts", ErrDamaged)
+	}
 	if err := d.check(); err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrDamaged, err)
 	}
@@ -144,16 +160,12 @@ func foreign(text []byte) bool {
 }
 
 func (d *Description) check() error {
-	payload, ok := product(d.Element, d.Global)
+	if err := d.checkParts(); err != nil {
+		return err
+	}
 	switch {
-	case len(d.Global) == 0 || len(d.Global) > maxDimensions:
-		return fmt.Errorf("global has %d dimensions, not 1 to %d", len(d.Global), maxDimensions)
 	case d.Order != Fortran && d.Order != C:
 		return fmt.Errorf("order is %.20q, not %q or %q", d.Order, Fortran, C)
-	case !ok:
-		return fmt.Errorf("global %v and element %d must be positive, and their product fit in 63 bits", d.Global, d.Element)
-	case d.Offset < 0 || d.Offset > math.MaxInt64-payload:
-		return fmt.Errorf("offset %d is out of range", d.Offset)
 	case d.RankDigits < 0 || d.RankDigits > unix.NAME_MAX:
 		return fmt.Errorf("rank_digits %d is out of range", d.RankDigits)
 	}

@@ -52,7 +52,7 @@ func TestParseSaysWhatIsWrong(t *testing.T) {
 		{"a mention of ours", `{"note": "lexfs-array"}`, ErrForeign},
 		{"empty", "", ErrDamaged},
 		{"cut short", text[:len(text)/2], ErrDamaged},
-		{"newer", edit(`"version": 1`, `"version": 2`), ErrVersion},
+		{"newer", edit(`"version": 1`, `"version": 3`), ErrVersion},
 		{"no checksum", edit("scidac", "other"), ErrDamaged},
 		{"half a checksum", edit("sumb", "other"), ErrDamaged},
 		{"no element", edit(`"element": 8`, `"element": 0`), ErrDamaged},

@@ -18,18 +18,24 @@ const (
 	piece   = 512 << 10
 )
 
-// SumPayload reads the payload of a file, with several readers at once, and returns its checksum.
+// SumPayload is SumParts for a file of one array.
 func SumPayload(r io.ReaderAt, d *Description) (Checksum, error) {
+	sums, err := SumParts(r, d)
+	return sums.Total(), err
+}
+
+// SumParts reads the payload of a file, with several readers at once, and returns its checksums.
+func SumParts(r io.ReaderAt, d *Description) (Sums, error) {
 	var (
 		payload = d.Payload()
 		next    atomic.Int64
 		mu      sync.Mutex
-		total   Checksum
+		total   Sums
 	)
 	readers, ctx := errgroup.WithContext(context.Background())
 	for range min(int64(min(2*runtime.GOMAXPROCS(0), 16)), (payload-1)/stretch+1) {
 		readers.Go(func() error {
-			sum, buf := NewAccumulator(d.Element), make([]byte, min(piece, payload))
+			sum, buf := d.NewSummer(), make([]byte, min(piece, payload))
 			for ctx.Err() == nil {
 				off := next.Add(stretch) - stretch
 				if off >= payload {
@@ -43,12 +49,12 @@ func SumPayload(r io.ReaderAt, d *Description) (Checksum, error) {
 						}
 						return err
 					}
-					sum.Add(off, p)
+					sum.Add(d.Offset+off, p)
 				}
 			}
 			mu.Lock()
 			defer mu.Unlock()
-			total = total.Merge(sum.Sum())
+			total = total.Merge(sum.Sums())
 			return nil
 		})
 	}

@@ -3,9 +3,13 @@
 //
 // A block file is peeled in layers:
 //
-//	block file   the prefix, then the body, cut into Fortran records if the rule has them
-//	body         the rank's box of sites with its halo, packed
+//	block file   the body, cut into Fortran records where the rule has them
+//	body         the parts, one after another
+//	part         the rank's box of an array with its halo, packed; or integers that follow from the grid,
+//	             which are checked and dropped; or private bytes, which together are the rank's prefix
 //	sites        the box without its halo, each word swapped: a packed stream for a layout.View
+//
+// The global file holds the stored parts one after another, each in global order.
 package geometry
 
 import (
@@ -15,8 +19,6 @@ import (
 	"slices"
 	"sort"
 	"sync"
-
-	"github.com/lexfs/lexfs/layout"
 )
 
 // Order says which dimension runs fastest.
@@ -28,51 +30,45 @@ const (
 	C       Order = "c"       // the last dimension is fastest
 )
 
-// Edge says what the halo holds where a block lies at the edge of the array.
-type Edge string
-
-// The kinds of edge.
-const (
-	Periodic Edge = "periodic" // copies of the sites at the opposite edge
-	Keep     Edge = "keep"     // values of their own, which the file stores
-)
-
-// Spec is the geometry of one rule. Every list has one entry for each dimension, in the order typed.
+// Spec is the geometry of one rule. Dimensions are in the order typed.
 type Spec struct {
-	Global, Grid     []int64
-	Cuts             [][]int64 // nil, or an empty entry, for the usual split
-	Halo             []int64   // nil for none
-	Edge             []Edge
-	Element          int64
+	Grid             []int64
 	Order, RankOrder Order
-	Offset           int64
-	Swap             int64 // 0 for none
-	Records          int64 // 0 for none
+	FirstRank        int64 // the number by which users know rank 0
+	Offset           int64 // bytes at the start of the file that are the application's to write
 	Subrecord        int64 // the longest subrecord; 0 for gfortran's default
 	BigMarkers       bool  // record markers are big-endian
-	Prefix           int64
+	Npy              bool  // the blocks and the file begin with numpy's header for the one part
+	Parts            []PartSpec
+	Listed           bool // the rule gave a list of parts, so messages name them
 }
 
 // Array is a checked Spec. It is immutable.
 type Array struct {
 	Spec
-	ranks, payload int64
-	shape          []int64
-	cutStarts      [][]int64
-	starts         func() []int64
+	Stored  []*Part // the parts that the file holds, in order
+	Prefix  int64   // private bytes in each block
+	Element int64   // of the first stored part
+
+	parts                  []*Part
+	header                 []byte
+	ranks, size, draftSize int64
+	starts                 func() []int64
 }
 
 // New checks s. Its errors begin with the key of the rule that is at fault.
 func New(s Spec) (*Array, error) {
+	s.Parts = slices.Clone(s.Parts)
 	a := &Array{Spec: s}
 	if a.Subrecord == 0 {
 		a.Subrecord = gfortranSubrecord
 	}
-	for _, check := range []func() error{a.checkGrid, a.checkCuts, a.checkHalo, a.checkWords, a.checkSizes, a.checkRecords} {
+	for _, check := range []func() error{a.checkRule, a.checkParts, a.placeParts} {
 		if err := check(); err != nil {
 			return nil, err
 		}
 	}
+	a.Element = a.Stored[0].Element
 	a.starts = sync.OnceValue(func() []int64 {
 		starts := make([]int64, a.ranks+1)
 		for rank := range a.ranks {
@@ -86,14 +82,21 @@ func New(s Spec) (*Array, error) {
 // Ranks is the number of blocks.
 func (a *Array) Ranks() int64 { return a.ranks }
 
-// Shape is the size of the array as the file stores it: Global, and the halo at kept edges.
-func (a *Array) Shape() []int64 { return slices.Clone(a.shape) }
-
 // Payload is the number of bytes in the stored sites.
-func (a *Array) Payload() int64 { return a.payload }
+func (a *Array) Payload() int64 { return a.size - a.Stored[0].Offset }
 
 // FileSize is the size of the global file.
-func (a *Array) FileSize() int64 { return a.Offset + a.payload }
+func (a *Array) FileSize() int64 { return a.size }
+
+// Header is what lexfs itself writes at the start of the global file, if anything.
+func (a *Array) Header() []byte { return slices.Clone(a.header) }
+
+// HasHalo reports whether any part has ghost sites.
+func (a *Array) HasHalo() bool {
+	return slices.ContainsFunc(a.Stored, func(p *Part) bool {
+		return slices.ContainsFunc(p.Halo, func(h Halo) bool { return h != Halo{} })
+	})
+}
 
 // Coords is a rank's place in the grid.
 func (a *Array) Coords(rank int64) []int64 {
@@ -115,14 +118,17 @@ func (a *Array) Rank(coords []int64) int64 {
 	return rank
 }
 
+// rankStep is the difference between the ranks of neighbours in a dimension of the grid.
+func (a *Array) rankStep(axis int) int64 {
+	unit := make([]int64, len(a.Grid))
+	unit[axis] = 1
+	return a.Rank(unit)
+}
+
 // BlockSize is the size of a rank's block file.
 func (a *Array) BlockSize(rank int64) int64 {
-	body := a.Element
-	for d, c := range a.Coords(rank) {
-		_, count := a.cut(d, c)
-		body *= count + 2*a.Halo[d]
-	}
-	return a.Prefix + a.frame(body).size()
+	sections := a.sections(a.Coords(rank))
+	return sections[len(sections)-1].end()
 }
 
 // Start is where a rank's block begins in a file that holds all blocks end to end. Start(Ranks()) is
@@ -133,14 +139,6 @@ func (a *Array) Start(rank int64) int64 { return a.starts()[rank] }
 func (a *Array) Locate(off int64) int64 {
 	starts := a.starts()
 	return int64(sort.Search(len(starts), func(i int) bool { return starts[i] > off }) - 1)
-}
-
-// cut returns the sites of dimension d that belong to the blocks at coordinate c.
-func (a *Array) cut(d int, c int64) (start, count int64) {
-	if a.cutStarts[d] != nil {
-		return a.cutStarts[d][c], a.Cuts[d][c]
-	}
-	return layout.Split(a.Global[d], a.Grid[d], c)
 }
 
 // dimension returns the i-th fastest of n dimensions.
@@ -154,7 +152,7 @@ func (o Order) dimension(i, n int) int {
 // limit leaves room to add a few sizes without overflow.
 const limit = math.MaxInt64 / 4
 
-// product multiplies positive numbers, and reports whether the result is within limit.
+// product multiplies numbers that are not negative, and reports whether the result is within limit.
 func product(factors ...int64) (int64, bool) {
 	result := uint64(1)
 	for _, f := range factors {

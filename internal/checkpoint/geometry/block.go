@@ -3,6 +3,7 @@ package geometry
 import (
 	"fmt"
 	"slices"
+	"sort"
 	"sync"
 
 	"github.com/lexfs/lexfs/layout"
@@ -10,88 +11,85 @@ import (
 
 // Block is the geometry of one rank's block file. It is safe for concurrent use.
 type Block struct {
-	array *Array
-	frame frame
-	local []int64 // sites in the body
-	owned box     // what a write stores
-	// sources returns the boxes that fill the whole body on a read: one, unless the halo wraps round.
+	array    *Array
+	coords   []int64
+	sections []section
+	pieces   []piece // one for each part
+}
+
+// A piece is one block's share of a part.
+type piece struct {
+	*Part
+	start, size int64  // in the body
+	value       []byte // what it must hold, if it is a Value
+	copied      bool   // the file takes these sites from another rank
+	// owned returns what a write stores. Like sources, it is worked out when first needed, since offline
+	// conversion makes a Block for each part that it moves.
+	owned func() (box, error)
+	// sources returns the boxes that fill the whole piece on a read: one, unless the halo wraps round.
 	sources func() ([]box, error)
 }
 
-// A box is the same sites in two places. Both views pack them in the same order.
+// A box is the same sites in a piece and in the file. Both views pack them in the same order.
 type box struct{ body, file *layout.View }
 
-// A segment is one dimension of a box.
-type segment struct{ body, file, count int64 }
+// Block returns the block of a rank, counted from 0, in a finished file.
+func (a *Array) Block(rank int64) (*Block, error) { return a.block(rank, false) }
 
-// Block returns the block of a rank, counted from 0.
-func (a *Array) Block(rank int64) (*Block, error) {
+// Draft returns the block of a rank in a draft, where the rank's copy of any part has a place of its own.
+func (a *Array) Draft(rank int64) (*Block, error) { return a.block(rank, true) }
+
+func (a *Array) block(rank int64, draft bool) (*Block, error) {
 	if rank < 0 || rank >= a.ranks {
 		return nil, fmt.Errorf("rank %d is outside the grid of %d ranks", rank, a.ranks)
 	}
-	b := &Block{array: a}
-	var owned []segment
-	var sources [][]segment
-	body := a.Element
-	for d, c := range a.Coords(rank) {
-		_, count := a.cut(d, c)
-		b.local = append(b.local, count+2*a.Halo[d])
-		body *= b.local[d]
-		owned = append(owned, a.owned(d, c))
-		sources = append(sources, a.sources(d, c))
+	coords := a.Coords(rank)
+	b := &Block{array: a, coords: coords, sections: a.sections(coords), pieces: make([]piece, len(a.parts))}
+	var start int64
+	for i, p := range a.parts {
+		c := &b.pieces[i]
+		*c = piece{Part: p, start: start, size: p.size(coords)}
+		if start += c.size; p.Value != "" {
+			c.value = p.valueBytes(coords)
+		}
+		if !p.stored() {
+			continue
+		}
+		offset := p.Offset
+		if draft {
+			offset = p.draftOffset(p.copyAt(coords))
+		}
+		c.copied = !draft && p.copyAt(coords) > 0
+		c.owned = sync.OnceValues(func() (box, error) {
+			var owned []segment
+			for d := range p.Global {
+				owned = append(owned, p.owned(d, p.place(d, coords)))
+			}
+			return p.box(coords, offset, owned)
+		})
+		c.sources = sync.OnceValues(func() ([]box, error) { return p.boxes(coords, offset, nil) })
 	}
-	b.frame = a.frame(body)
-	b.sources = sync.OnceValues(func() ([]box, error) { return b.boxes(nil, sources) })
-	var err error
-	b.owned, err = b.box(owned)
-	return b, err
+	return b, nil
 }
 
 // Size is the size of the block file.
-func (b *Block) Size() int64 { return b.array.Prefix + b.frame.size() }
+func (b *Block) Size() int64 { return b.sections[len(b.sections)-1].end() }
 
-func (a *Array) owned(d int, c int64) segment {
-	start, count := a.cut(d, c)
-	halo := a.Halo[d]
-	if a.Edge[d] != Keep {
-		return segment{halo, start, count}
-	}
-	s := segment{halo, start + halo, count}
-	if c == 0 {
-		s = segment{0, 0, count + halo}
-	}
-	if c == a.Grid[d]-1 {
-		s.count += halo
-	}
-	return s
+// pieceAt returns the piece that holds an offset of the body.
+func (b *Block) pieceAt(body int64) *piece {
+	return &b.pieces[sort.Search(len(b.pieces), func(i int) bool { return b.pieces[i].start > body })-1]
 }
 
-func (a *Array) sources(d int, c int64) []segment {
-	start, count := a.cut(d, c)
-	halo, sites := a.Halo[d], a.Global[d]
-	local := count + 2*halo
-	if a.Edge[d] == Keep {
-		return []segment{{0, start, local}}
-	}
-	var segments []segment
-	for at := int64(0); at < local; {
-		file := ((start-halo+at)%sites + sites) % sites
-		n := min(local-at, sites-file)
-		segments = append(segments, segment{at, file, n})
-		at += n
-	}
-	return segments
-}
-
-// boxes returns a box for every way to add one segment of each further dimension to chosen.
-func (b *Block) boxes(chosen []segment, further [][]segment) ([]box, error) {
-	if len(further) == 0 {
-		one, err := b.box(chosen)
+// boxes returns a box for every way to add one source in each further dimension to chosen.
+func (p *Part) boxes(coords []int64, offset int64, chosen []segment) ([]box, error) {
+	d := len(chosen)
+	if d == len(p.Global) {
+		one, err := p.box(coords, offset, chosen)
 		return []box{one}, err
 	}
 	var all []box
-	for _, s := range further[0] {
-		some, err := b.boxes(append(slices.Clip(chosen), s), further[1:])
+	for _, s := range p.sources(d, p.place(d, coords)) {
+		some, err := p.boxes(coords, offset, append(slices.Clip(chosen), s))
 		if err != nil {
 			return nil, err
 		}
@@ -100,31 +98,64 @@ func (b *Block) boxes(chosen []segment, further [][]segment) ([]box, error) {
 	return all, nil
 }
 
-func (b *Block) box(segments []segment) (box, error) {
-	a := b.array
-	var local, shape, inBody, inFile, count []int64
+func (p *Part) box(coords []int64, offset int64, segments []segment) (box, error) {
+	// A first dimension of one site lets a part without dimensions be a box too.
+	local, shape, inBody, inFile, count := []int64{1}, []int64{1}, []int64{0}, []int64{0}, []int64{1}
 	for i := range segments {
-		d := a.Order.dimension(i, len(segments))
+		d := p.array.Order.dimension(i, len(segments))
 		s := segments[d]
-		local, shape = append(local, b.local[d]), append(shape, a.shape[d])
+		local, shape = append(local, p.local(d, coords)), append(shape, p.shape[d])
 		inBody, inFile, count = append(inBody, s.body), append(inFile, s.file), append(count, s.count)
 	}
-	body, err := layout.Box(local, inBody, count, a.Element)
+	body, err := layout.Box(local, inBody, count, p.Element)
 	if err != nil {
 		return box{}, err
 	}
-	file, err := layout.Box(shape, inFile, count, a.Element)
+	file, err := layout.Box(shape, inFile, count, p.Element)
 	if err != nil {
 		return box{}, err
 	}
-	file, err = layout.Shift(file, a.Offset)
+	file, err = layout.Shift(file, offset)
 	return box{body, file}, err
 }
 
-// within returns the packed bytes of the box that lie in n bytes of the body at off.
+// within returns the packed bytes of the box that lie in n bytes of its piece at off.
 func (x box) within(off, n int64) (packed, count int64) {
 	packed = x.body.Below(off)
 	return packed, x.body.Below(off+n) - packed
+}
+
+// Ghosts reports whether n bytes at off of the block file hold any ghost site that a write drops.
+func (b *Block) Ghosts(off, n int64) bool {
+	for start, end := b.bodyBelow(off), b.bodyBelow(off+n); start < end; {
+		c := b.pieceAt(start)
+		n := min(end, c.start+c.size) - start
+		if c.stored() {
+			owned, err := c.owned()
+			if err != nil {
+				return true
+			}
+			if _, count := owned.within(start-c.start, n); count < n {
+				return true
+			}
+		}
+		start += n
+	}
+	return false
+}
+
+// BadMarker explains a wrong byte at an offset that Sink.Marker reported.
+func (b *Block) BadMarker(off int64) error {
+	s := b.sectionAt(off).at(off)
+	if !s.marker {
+		return b.pieceAt(s.body).badValue(b.coords)
+	}
+	keys := "records, prefix, halo and element"
+	if b.array.Listed {
+		keys = fmt.Sprintf("the sizes of the parts around %q", b.pieceAt(min(s.body, b.bodyBelow(b.sectionAt(off).end())-1)).Name)
+	}
+	return fmt.Errorf("the record marker at byte %d is not %d: check %s against what the code writes, and marker_order if it converts to big-endian",
+		off+s.n-markerSize, s.value, keys)
 }
 
 // Runs calls visit with each run of n packed bytes of a view: its offset, and its place in those bytes.

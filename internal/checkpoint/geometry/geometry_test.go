@@ -130,7 +130,7 @@ func TestReadsInAnyPiecesMakeTheModelsBlocks(t *testing.T) {
 // The markers are those that gfortran writes round a record of 5 GiB.
 func TestRecordsOverTwoGiBHaveSubrecords(t *testing.T) {
 	const record, sub = 5 << 30, 2147483639
-	a, err := geometry.New(geometry.Spec{Global: []int64{record / 8}, Grid: []int64{1}, Element: 8, Records: 1, Order: geometry.C, RankOrder: geometry.C})
+	a, err := geometry.New(geometry.Spec{Parts: []geometry.PartSpec{{Global: []int64{record / 8}, Element: 8, Records: 1}}, Grid: []int64{1}, Order: geometry.C, RankOrder: geometry.C})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -149,7 +149,7 @@ func TestRecordsOverTwoGiBHaveSubrecords(t *testing.T) {
 }
 
 func TestAPlainWriteIsPassedOnUncopied(t *testing.T) {
-	a, err := geometry.New(geometry.Spec{Global: []int64{32, 32, 256, 1024}, Grid: []int64{4, 4, 8, 8}, Element: 576, Order: geometry.Fortran, RankOrder: geometry.Fortran})
+	a, err := geometry.New(geometry.Spec{Parts: []geometry.PartSpec{{Global: []int64{32, 32, 256, 1024}, Element: 576}}, Grid: []int64{4, 4, 8, 8}, Order: geometry.Fortran, RankOrder: geometry.Fortran})
 	if err != nil {
 		t.Fatal(err)
 	}

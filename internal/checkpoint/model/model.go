@@ -18,6 +18,7 @@ import (
 // A Rule is worked out one site at a time with none of the product's geometry.
 type Rule struct {
 	Global, Halo               []int
+	HighHalo                   []int // where it differs from Halo; nil if nowhere
 	Keep                       []bool
 	Element, Offset, Swap      int
 	Records, Subrecord, Prefix int
@@ -75,13 +76,7 @@ func (m Rule) Divide(t *rapid.T) Rule {
 	for _, d := range rapid.Permutation(upTo(len(m.Global))).Draw(t, "split first") {
 		blocks := rapid.IntRange(1, min(m.Global[d], room)).Draw(t, "blocks")
 		room /= blocks
-		m.Cuts[d], m.Explicit[d] = slices.Repeat([]int{1}, blocks), rapid.Bool().Draw(t, "explicit")
-		for site := range m.Global[d] - blocks {
-			if m.Explicit[d] {
-				site = rapid.IntRange(0, blocks-1).Draw(t, "longer")
-			}
-			m.Cuts[d][site%blocks]++
-		}
+		m.cut(t, d, blocks)
 	}
 	m.CRanks, m.FirstRank = rapid.Bool().Draw(t, "c ranks"), rapid.IntRange(0, 1).Draw(t, "first rank")
 	namings := []string{"b.{step}.{rank}", "r{rank}/b.{step}", "all.{step}", "{step}/b"}
@@ -92,6 +87,30 @@ func (m Rule) Divide(t *rapid.T) Rule {
 		m.Naming += "_{i}_{j}_{k}_{l}"[:4*len(m.Global)]
 	}
 	return m
+}
+
+func (m Rule) cut(t *rapid.T, d, blocks int) {
+	m.Cuts[d], m.Explicit[d] = slices.Repeat([]int{1}, blocks), rapid.Bool().Draw(t, "explicit")
+	for site := range m.Global[d] - blocks {
+		if m.Explicit[d] {
+			site = rapid.IntRange(0, blocks-1).Draw(t, "longer")
+		}
+		m.Cuts[d][site%blocks]++
+	}
+}
+
+func (m Rule) high(d int) int {
+	if m.HighHalo == nil {
+		return m.Halo[d]
+	}
+	return m.HighHalo[d]
+}
+
+func sum(numbers []int) (total int) {
+	for _, n := range numbers {
+		total += n
+	}
+	return total
 }
 
 func upTo(n int) (all []int) {
@@ -130,7 +149,7 @@ func (m Rule) stored() []int {
 	shape := slices.Clone(m.Global)
 	for d := range shape {
 		if m.Keep[d] {
-			shape[d] += 2 * m.Halo[d]
+			shape[d] += m.Halo[d] + m.high(d)
 		}
 	}
 	return shape
@@ -138,38 +157,46 @@ func (m Rule) stored() []int {
 
 // Text returns the rules file. The final name is g/{step}.lat.
 func (m Rule) Text() string {
-	list := func(v any) string { return strings.ReplaceAll(fmt.Sprint(v), " ", ", ") }
+	text := m.ruleKeys() + strings.Join(m.arrayKeys(), "\n") + fmt.Sprintf("\nprefix = %d\n", m.Prefix)
+	if m.Records > 0 {
+		text += fmt.Sprintf("records = %d\n", m.Records)
+	}
+	return text
+}
+
+func list(v any) string { return strings.ReplaceAll(fmt.Sprint(v), " ", ", ") }
+
+func (m Rule) ruleKeys() string {
 	order := map[bool]string{false: "fortran", true: "c"}
-	cuts, edges := slices.Clone(m.Cuts), []string{}
+	return fmt.Sprintf(`[[array]]
+blocks = %q
+file = "g/{step}.lat"
+grid = %s
+order = %q
+rank_order = %q
+offset = %d
+first_rank = %d
+prefix_portable = true
+subrecord = %d
+marker_order = %q
+`, m.Naming, list(m.Grid()), order[m.COrder], order[m.CRanks], m.Offset, m.FirstRank, m.Subrecord, map[bool]string{false: "little", true: "big"}[m.BigMarkers])
+}
+
+func (m Rule) arrayKeys() []string {
+	cuts, edges, halos := slices.Clone(m.Cuts), []string{}, []any{}
 	for d := range cuts {
 		if !m.Explicit[d] {
 			cuts[d] = nil
 		}
 		edges = append(edges, map[bool]string{false: `"periodic"`, true: `"keep"`}[m.Keep[d]])
+		if halos = append(halos, m.Halo[d]); m.high(d) != m.Halo[d] {
+			halos[d] = []int{m.Halo[d], m.high(d)}
+		}
 	}
-	text := fmt.Sprintf(`[[array]]
-blocks = %q
-file = "g/{step}.lat"
-global = %s
-grid = %s
-cuts = %s
-halo = %s
-edge = %s
-element = %d
-order = %q
-rank_order = %q
-offset = %d
-swap = %d
-prefix = %d
-first_rank = %d
-prefix_portable = true
-`, m.Naming, list(m.Global), list(m.Grid()), list(cuts), list(m.Halo), list(edges), m.Element,
-		order[m.COrder], order[m.CRanks], m.Offset, m.Swap, m.Prefix, m.FirstRank)
-	if m.Records > 0 {
-		text += fmt.Sprintf("records = %d\nsubrecord = %d\nmarker_order = %q\n",
-			m.Records, m.Subrecord, map[bool]string{false: "little", true: "big"}[m.BigMarkers])
+	return []string{
+		"global = " + list(m.Global), "cuts = " + list(cuts), "halo = " + list(halos), "edge = " + list(edges),
+		fmt.Sprint("element = ", m.Element), fmt.Sprint("swap = ", m.Swap),
 	}
-	return text
 }
 
 // Payload returns sites for the global file.
@@ -189,6 +216,12 @@ func Noise(seed uint64, n int) []byte {
 // Blocks returns the files that the ranks write for step 7. Stale makes the ghost sites that are copies
 // of other sites wrong, as in a code that dumps before its exchange.
 func (m Rule) Blocks(payload []byte, prefix func(rank int) []byte, stale bool) map[string][]byte {
+	return m.files(func(rank int, coords []int) []byte {
+		return slices.Concat(prefix(rank), m.frame(m.body(payload, coords, stale)))
+	})
+}
+
+func (m Rule) files(block func(rank int, coords []int) []byte) map[string][]byte {
 	files := map[string][]byte{}
 	for rank, coords := range places(m.Grid(), m.CRanks) {
 		number := func(n int) string { return fmt.Sprintf("%0*d", m.Digits, n+m.FirstRank) }
@@ -196,7 +229,7 @@ func (m Rule) Blocks(payload []byte, prefix func(rank int) []byte, stale bool) m
 		for d, c := range coords[:min(4, len(coords))] {
 			name = strings.ReplaceAll(name, "{"+"ijkl"[d:d+1]+"}", number(c))
 		}
-		files[name] = slices.Concat(files[name], prefix(rank), m.frame(m.body(payload, coords, stale)))
+		files[name] = slices.Concat(files[name], block(rank, coords))
 	}
 	return files
 }
@@ -204,10 +237,7 @@ func (m Rule) Blocks(payload []byte, prefix func(rank int) []byte, stale bool) m
 func (m Rule) body(payload []byte, coords []int, stale bool) (body []byte) {
 	stored, local, start := m.stored(), make([]int, len(coords)), make([]int, len(coords))
 	for d, c := range coords {
-		local[d] = m.Cuts[d][c] + 2*m.Halo[d]
-		for _, before := range m.Cuts[d][:c] {
-			start[d] += before
-		}
+		local[d], start[d] = m.Halo[d]+m.Cuts[d][c]+m.high(d), sum(m.Cuts[d][:c])
 	}
 	for _, place := range places(local, m.COrder) {
 		index, copied := 0, false
@@ -217,7 +247,7 @@ func (m Rule) body(payload []byte, coords []int, stale bool) (body []byte) {
 				d = i
 			}
 			x := start[d] + place[d] - m.Halo[d]
-			ghost, outside := place[d] < m.Halo[d] || place[d] >= local[d]-m.Halo[d], x < 0 || x >= m.Global[d]
+			ghost, outside := place[d] < m.Halo[d] || place[d] >= local[d]-m.high(d), x < 0 || x >= m.Global[d]
 			if m.Keep[d] {
 				x, ghost = x+m.Halo[d], ghost && (!outside || x < 0 && coords[d] > 0 || x > 0 && coords[d] < len(m.Cuts[d])-1)
 			}

@@ -118,32 +118,26 @@ func parseArray(t *table) (*Array, error) {
 		t.fail("passthrough", "must come before the first [[array]]")
 	}
 	t.allow("blocks", "file", "global", "grid", "element", "order", "rank_order", "cuts", "halo", "edge", "offset",
-		"swap", "records", "subrecord", "marker_order", "prefix", "prefix_portable", "first_rank")
-	t.require("blocks", "file", "global", "grid", "element")
-	a := &Array{FirstRank: t.integer("first_rank"), PrefixPortable: t.boolean("prefix_portable")}
+		"swap", "records", "subrecord", "marker_order", "prefix", "prefix_portable", "first_rank", "name", "dtype", "header", "part")
+	t.require("blocks", "file", "grid")
+	a := &Array{PrefixPortable: t.boolean("prefix_portable")}
 	// A placeholder that is limited to digits in one place is so in all.
 	digits := append(t.pattern("blocks", nil).digitNames(), t.pattern("file", nil).digitNames()...)
 	a.Blocks, a.File = t.pattern("blocks", digits), t.pattern("file", digits)
 	spec := geometry.Spec{
-		Global: t.dimensions("global"), Grid: t.dimensions("grid"), Cuts: t.cuts("cuts"), Halo: t.dimensions("halo"),
-		Element: t.size("element"), Offset: t.size("offset"), Prefix: t.size("prefix"), Subrecord: t.size("subrecord"),
-		Swap: t.integer("swap"), Records: t.integer("records"),
-		Order: t.order("order"), RankOrder: t.order("rank_order"),
+		Grid: t.dimensions("grid"), Order: t.order("order"), RankOrder: t.order("rank_order"), FirstRank: t.integer("first_rank"),
+		Offset: t.size("offset"), Subrecord: t.size("subrecord"), Listed: t.has("part"),
 	}
-	for _, edge := range t.texts("edge") {
-		spec.Edge = append(spec.Edge, geometry.Edge(t.choice("edge", edge, string(geometry.Periodic), string(geometry.Keep))))
+	if spec.Listed {
+		spec.Parts = listedParts(t, spec)
+	} else {
+		spec.Parts = soleParts(t)
 	}
-	if len(spec.Edge) == 1 {
-		spec.Edge = slices.Repeat(spec.Edge, len(spec.Global))
+	if t.has("header") {
+		spec.Npy = t.choice("header", t.text("header"), "npy") == "npy"
 	}
 	if t.has("marker_order") {
 		spec.BigMarkers = t.choice("marker_order", t.text("marker_order"), "little", "big") == "big"
-	}
-	if t.has("records") && spec.Records < 1 {
-		t.fail("records", "is %d; leave the key out for a file without record markers", spec.Records)
-	}
-	if a.FirstRank != 0 && a.FirstRank != 1 {
-		t.fail("first_rank", "is %d; it must be 0 or 1", a.FirstRank)
 	}
 	if t.err != nil {
 		return nil, t.err

@@ -30,7 +30,6 @@ type Rules struct {
 type Array struct {
 	*geometry.Array
 	Blocks, File   Pattern
-	FirstRank      int64
 	PrefixPortable bool
 }
 
@@ -40,7 +39,11 @@ func (a *Array) Shared() bool {
 }
 
 func (a *Array) String() string {
-	return fmt.Sprintf("%s -> %s: global %s, grid %s (%d ranks)", printable.Name(a.Blocks.text), printable.Name(a.File.text), dotted(a.Global), dotted(a.Grid), a.Ranks())
+	what := "global " + dotted(a.Stored[0].Global)
+	if a.Listed {
+		what = fmt.Sprint(len(a.Parts), " parts")
+	}
+	return fmt.Sprintf("%s -> %s: %s, grid %s (%d ranks)", printable.Name(a.Blocks.text), printable.Name(a.File.text), what, dotted(a.Grid), a.Ranks())
 }
 
 func dotted(dimensions []int64) string {
@@ -74,7 +77,7 @@ func (r *Rules) Digest() string {
 	h := sha256.New()
 	fmt.Fprintf(h, "%q", r.passthrough)
 	for _, a := range r.Arrays {
-		fmt.Fprintf(h, "%q %q %d %t %v", a.Blocks, a.File, a.FirstRank, a.PrefixPortable, a.Spec)
+		fmt.Fprintf(h, "%q %q %t %v", a.Blocks, a.File, a.PrefixPortable, a.Spec)
 	}
 	return fmt.Sprintf("%x", h.Sum(nil)[:12])
 }

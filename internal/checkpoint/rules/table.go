@@ -51,7 +51,7 @@ func (t *table) allow(keys ...string) {
 func (t *table) require(keys ...string) {
 	for _, key := range keys {
 		if !t.has(key) {
-			t.fail(key, "is missing, and every [[array]] needs it")
+			t.fail(key, "is missing")
 		}
 	}
 }
