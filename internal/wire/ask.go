@@ -2,6 +2,7 @@ package wire
 
 import (
 	"fmt"
+	"sync"
 	"syscall"
 
 	"github.com/fxamacker/cbor/v2"
@@ -22,12 +23,29 @@ type Method[Req, Rep any] struct{ id ID }
 // methods is the table of every package's methods. It is filled while the program starts.
 var methods = map[string]ID{}
 
+var (
+	methodNames [256]string
+	names       sync.Map
+)
+
+func register(name string, method any) {
+	if _, taken := names.LoadOrStore(name, method); taken {
+		panic("two methods are named " + name)
+	}
+}
+
+func lookUp(name string) any {
+	method, _ := names.Load(name)
+	return method
+}
+
 // NewMethod adds a method to the table. Keep the result in a package-level variable.
 func NewMethod[Req, Rep any](name string) Method[Req, Rep] {
 	if _, taken := methods[name]; taken {
 		panic("two methods are named " + name)
 	}
 	methods[name] = 128 + ID(len(methods))
+	methodNames[methods[name]] = name
 	return Method[Req, Rep]{methods[name]}
 }
 

@@ -35,14 +35,10 @@ func (e *Endpoint) Call(c Call) (head []byte, n int, err error) {
 	if c.To == e.cfg.Node {
 		return e.callSelf(r, c)
 	}
-	return p.links[r.lane].call(c)
-}
-
-func length(pieces [][]byte) (n int) {
-	for _, p := range pieces {
-		n += len(p)
+	if e.cfg.Trace != nil {
+		e.cfg.Trace(c.To, methodNames[c.Method])
 	}
-	return n
+	return p.links[r.lane].call(c)
 }
 
 func (e *Endpoint) callSelf(to *route, c Call) ([]byte, int, error) {
@@ -70,9 +66,9 @@ func scatter(m *message, into [][]byte) (int, error) {
 
 // A slot carries one call at a time, each with a higher seq than the last. That is how the callee tells
 // a new call from a repeat, or from a straggler on an old connection.
-type slot struct {
+type callSlot struct {
 	index uint32
-	done  chan outcome
+	done  chan callOutcome
 
 	// Guarded by the link's mutex.
 	seq    uint64
@@ -80,7 +76,7 @@ type slot struct {
 	sentOn *outbound // nil unless a reply is awaited
 }
 
-type outcome struct {
+type callOutcome struct {
 	lost bool // the connection dropped first
 	head []byte
 	n    int
@@ -88,14 +84,14 @@ type outcome struct {
 }
 
 func (l *link) call(c Call) ([]byte, int, error) {
-	l.peer.calls.Add(1)
-	defer l.peer.calls.Add(-1)
+	l.peer.awaited.Add(1)
+	defer l.peer.awaited.Add(-1)
 	s, err := l.takeSlot(c.Into)
 	if err != nil {
 		return nil, 0, err
 	}
 	defer l.freeSlot(s)
-	h := header{kind: kindRequest, method: c.Method, slot: s.index, seq: s.seq, head: len(c.Head), payload: length(c.Payload)}
+	h := frameHeader{kind: kindRequest, method: c.Method, slot: s.index, seq: s.seq, head: len(c.Head), payload: length(c.Payload)}
 	for {
 		o, err := l.connect(s)
 		if err != nil {
@@ -118,7 +114,7 @@ func (l *link) faulty(m ID) bool {
 	return fault != nil && fault(l.peer.node, m) != nil
 }
 
-func (l *link) send(o *outbound, h header, c Call) error {
+func (l *link) send(o *outbound, h frameHeader, c Call) error {
 	start := h.encode(c.Head)
 	frame := make(mem.BufferSlice, 0, 1+len(c.Payload))
 	if !h.split() {
@@ -132,7 +128,7 @@ func (l *link) send(o *outbound, h header, c Call) error {
 			frame = append(frame, &pieces[i]) // a pointer needs no allocation to become an interface
 		}
 	}
-	l.peer.e.countSent(h)
+	l.peer.e.countSent(headerSize + h.body())
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if h.split() {
@@ -148,7 +144,7 @@ func (l *link) send(o *outbound, h header, c Call) error {
 }
 
 // deliver hands a reply to the call that waits for it.
-func (l *link) deliver(o *outbound, h header, m *message) error {
+func (l *link) deliver(o *outbound, h frameHeader, m *message) error {
 	l.mu.Lock()
 	if h.kind == kindRequest || int(h.slot) >= len(l.slots) || l.slots[h.slot].sentOn != o || l.slots[h.slot].seq != h.seq {
 		l.mu.Unlock()
@@ -159,8 +155,8 @@ func (l *link) deliver(o *outbound, h header, m *message) error {
 	s.sentOn = nil
 	l.mu.Unlock()
 
-	var out outcome
-	if head := m.readHead(h.head); h.kind == kindReply {
+	var out callOutcome
+	if head := m.readHead(h.head); h.kind == frameReply {
 		out.head = head
 		out.n, out.err = scatter(m, into)
 	} else {
@@ -170,12 +166,12 @@ func (l *link) deliver(o *outbound, h header, m *message) error {
 	return nil
 }
 
-func (e *Endpoint) countSent(h header) {
+func (e *Endpoint) countSent(bytes int) {
 	e.messagesSent.Add(1)
-	e.bytesSent.Add(int64(headerSize + h.body()))
+	e.bytesSent.Add(int64(bytes))
 }
 
-func (e *Endpoint) countReceived(h header) {
+func (e *Endpoint) countReceived(bytes int) {
 	e.messagesReceived.Add(1)
-	e.bytesReceived.Add(int64(headerSize + h.body()))
+	e.bytesReceived.Add(int64(bytes))
 }

@@ -15,7 +15,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"net"
+	"net/netip"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -69,6 +69,10 @@ type Config struct {
 	// windows each take up to half as much again.
 	Receive int64
 	Log     zerolog.Logger
+	// Network, for tests, replaces the machine's own.
+	Network Network
+	// Trace, for tests, is told of each call or transfer to another node before it starts, and may block.
+	Trace func(to int, method string)
 	// Fault, for tests, is asked before and after each send. An error drops the connection.
 	Fault func(to int, m ID) error
 }
@@ -95,16 +99,21 @@ type Endpoint struct {
 	routes      [256]atomic.Pointer[route]
 	receive     [lanes]*credit
 	replies     [lanes]*credit
-	gate        *gate
+	listener    *listener
+	subnets     []netip.Prefix
+	handlers    sync.Map
+	scratch     stock
 	server      *grpc.Server
 	work        chan *Request
 
-	ctx       context.Context
-	cancel    context.CancelCauseFunc
-	closeOnce sync.Once
-	handling  tally // requests not yet answered
-	streams   tally // inbound connections
-	tasks     tally // the goroutines that Close waits for
+	ctx          context.Context
+	cancel       context.CancelCauseFunc
+	closing      context.Context
+	startClosing context.CancelFunc
+	closeOnce    sync.Once
+	handling     tally // requests not yet answered
+	inbound      tally // inbound connections
+	tasks        tally // the goroutines that Close waits for
 
 	leaving atomic.Bool
 	ticks   atomic.Int64
@@ -138,40 +147,49 @@ func Listen(cfg Config) (*Endpoint, error) {
 		e.peers = append(e.peers, newPeer(e, node))
 	}
 	e.Handle(methodPing, Control, func(*Request) ([]byte, error) { return nil, nil })
+	e.closing, e.startClosing = context.WithCancel(e.ctx)
+	e.scratch.unmade = cfg.Receive / scratchSize
+	methodFence.Serve(e, e.serveFence)
 	Serve(e, methodDeath, e.hearOfDeath)
 	if cfg.Listen != "" {
-		port, err := net.Listen(network(cfg.Listen), cfg.Listen)
-		if err != nil {
+		var err error
+		if e.listener, err = newListener(e); err != nil {
 			e.cancel(err)
 			return nil, err
 		}
-		e.gate, e.server = newGate(e, port), e.newServer()
-		e.tasks.run(e.gate.run)
-		e.tasks.run(func() { _ = e.server.Serve(e.gate) }) // ends only when stopped
+		e.subnets, e.server = subnetsOf(e.listener.ports), e.newServer()
+		for _, port := range e.listener.ports {
+			e.tasks.run(func() { e.listener.run(port) })
+		}
+		e.tasks.run(func() { _ = e.server.Serve(e.listener) }) // ends only when stopped
 	}
 	e.tasks.run(e.monitor)
 	return e, nil
 }
 
-func network(addr string) string {
-	if strings.HasPrefix(addr, "@") {
-		return "unix"
+func (e *Endpoint) addrsOf(node int) []string {
+	if addrs := e.peer(node).addr.Load(); addrs != nil {
+		return *addrs
 	}
-	return "tcp"
+	return nil
 }
 
 // Addr is where the node listens, or "".
 func (e *Endpoint) Addr() string {
-	if e.gate == nil {
+	if e.listener == nil {
 		return ""
 	}
-	return e.gate.Addr().String()
+	var addrs []string
+	for _, port := range e.listener.ports {
+		addrs = append(addrs, port.Addr().String())
+	}
+	return strings.Join(addrs, ",")
 }
 
 // SetPeer says where a node listens. Calls made earlier wait for it, up to the peer timeout.
 func (e *Endpoint) SetPeer(node int, addr string) {
 	if p := e.peer(node); p != nil && addr != "" {
-		p.addr.Store(&addr)
+		p.addr.Store(new(splitAddrs(addr)))
 	}
 }
 
@@ -196,14 +214,15 @@ func (e *Endpoint) Close() error {
 		e.Leaving()
 		if e.server != nil {
 			e.handling.waitAtMost(closeGrace)
+			e.startClosing()
 			for _, p := range e.peers {
 				p.sayGoodbye()
 			}
-			e.streams.waitAtMost(closeGrace)
+			e.inbound.waitAtMost(closeGrace)
 		}
 		e.cancel(fmt.Errorf("this daemon has left the job: %w", syscall.EIO))
 		if e.server != nil {
-			e.gate.Close()
+			e.listener.Close()
 			e.server.Stop()
 		}
 		<-e.tasks.zero()

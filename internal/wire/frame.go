@@ -12,27 +12,24 @@ import (
 // A frame is a header and a body: the head, then the payload. It is one gRPC message, except that a
 // large request sends its body as a second one, which the callee reads only once it has the credit.
 const (
-	headerSize = 24
-	maxInline  = 16 << 10
-	maxFrame   = headerSize + MaxHead + MaxPayload
-	maxSlots   = 1 << 16
-	maxError   = 16 << 10
+	maxInline = 16 << 10
+	maxFrame  = headerSize + MaxHead + MaxPayload
+	maxSlots  = 1 << 16
+	maxError  = 16 << 10
 )
 
-type kind uint8
-
 const (
-	kindRequest kind = iota + 1
-	kindReply
+	kindRequest uint8 = iota + 1
+	frameReply
 	kindError     // the head is the error's text
 	kindDeadError // the same, wrapping ErrDead
-	kindGoodbye
+	frameGoodbye
 )
 
 var errMalformed = errors.New("malformed message")
 
-type header struct {
-	kind          kind
+type frameHeader struct {
+	kind          uint8
 	method        ID
 	errno         uint16
 	slot          uint32
@@ -40,13 +37,13 @@ type header struct {
 	head, payload int
 }
 
-func (h header) body() int { return h.head + h.payload }
+func (h frameHeader) body() int { return h.head + h.payload }
 
-func (h header) split() bool { return h.kind == kindRequest && h.body() > maxInline }
+func (h frameHeader) split() bool { return h.kind == kindRequest && h.body() > maxInline }
 
 // encode returns the header followed by the head.
-func (h header) encode(head []byte) []byte {
-	b := append(make([]byte, 0, headerSize+len(head)), byte(h.kind), byte(h.method))
+func (h frameHeader) encode(head []byte) []byte {
+	b := append(make([]byte, 0, headerSize+len(head)), h.kind, byte(h.method))
 	b = binary.LittleEndian.AppendUint16(b, h.errno)
 	b = binary.LittleEndian.AppendUint32(b, h.slot)
 	b = binary.LittleEndian.AppendUint64(b, h.seq)
@@ -105,22 +102,22 @@ func (m *message) readHead(n int) []byte {
 }
 
 // readHeader checks that what remains is exactly the body that the header announces.
-func (m *message) readHeader() (header, error) {
+func (m *message) readHeader() (frameHeader, error) {
 	if m.size < headerSize {
-		return header{}, errMalformed
+		return frameHeader{}, errMalformed
 	}
 	var b [headerSize]byte
 	m.read(b[:])
 	le := binary.LittleEndian
-	h := header{kind(b[0]), ID(b[1]), le.Uint16(b[2:]), le.Uint32(b[4:]), le.Uint64(b[8:]),
+	h := frameHeader{b[0], ID(b[1]), le.Uint16(b[2:]), le.Uint32(b[4:]), le.Uint64(b[8:]),
 		int(le.Uint32(b[16:])), int(le.Uint32(b[20:]))}
 	rest := h.body()
 	if h.split() {
 		rest = 0
 	}
-	if h.kind < kindRequest || h.kind > kindGoodbye || h.slot >= maxSlots ||
+	if h.kind < kindRequest || h.kind > frameGoodbye || h.slot >= maxSlots ||
 		h.head > MaxHead || h.payload > MaxPayload || m.size != rest {
-		return header{}, errMalformed
+		return frameHeader{}, errMalformed
 	}
 	return h, nil
 }
@@ -134,7 +131,7 @@ func checkSize(head, payload int) error {
 }
 
 // encodeError keeps an error's text, its errno and whether it is ErrDead.
-func encodeError(h header, err error) []byte {
+func encodeError(h frameHeader, err error) []byte {
 	text := err.Error()
 	text = text[:min(len(text), maxError)]
 	errno, _ := errors.AsType[syscall.Errno](err)

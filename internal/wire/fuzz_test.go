@@ -12,9 +12,9 @@ import (
 )
 
 func FuzzFrame(f *testing.F) {
-	f.Add(header{kind: kindRequest, slot: 1, seq: 2, head: 2, payload: 3}.encode([]byte("hhppp")), uint8(5))
-	f.Add(header{kind: kindRequest, payload: MaxPayload}.encode(nil), uint8(0))
-	f.Add(encodeError(header{seq: 9}, syscall.ENOSPC), uint8(200))
+	f.Add(frameHeader{kind: kindRequest, slot: 1, seq: 2, head: 2, payload: 3}.encode([]byte("hhppp")), uint8(5))
+	f.Add(frameHeader{kind: kindRequest, payload: MaxPayload}.encode(nil), uint8(0))
+	f.Add(encodeError(frameHeader{seq: 9}, syscall.ENOSPC), uint8(200))
 	f.Fuzz(func(t *testing.T, b []byte, piece uint8) {
 		var pieces mem.BufferSlice
 		for p := range slices.Chunk(b, int(piece)+1) {
@@ -61,14 +61,14 @@ func FuzzHandshake(f *testing.F) {
 		if _, _, err := e.challenge(script{text: bytes.NewReader(b)}); err == nil {
 			t.Fatal("a caller got in without the secret")
 		}
-		if _, err := e.introduce(script{text: bytes.NewReader(b)}, e.peer(1), Data, 1); err == nil {
+		if _, err := e.introduce(script{text: bytes.NewReader(b)}, e.peer(1), slotID{}, 1); err == nil {
 			t.Fatal("a callee was believed without the secret")
 		}
 		// What is parsed only after the proof.
 		var h hello
 		if err := decode(b, &h); err != nil && !errors.Is(err, syscall.EINVAL) {
 			t.Fatal(err)
-		} else if err == nil && e.objection(h) == "" && (h.From != 1 && h.From != Supervisor || h.Lane < 0 || h.Lane >= lanes) {
+		} else if err == nil && e.objection(h) == "" && (h.From != 1 && h.From != Supervisor || h.Slot.Slot < 0 || h.Slot.Slot >= maxConnections) {
 			t.Fatalf("admitted %+v", h)
 		}
 	})

@@ -22,7 +22,7 @@ import (
 // gets an empty verdict. This exchange is the same in every version, so that a mismatch can be named.
 const (
 	magic     = "lexfs wire\n"
-	protocol  = 1
+	protocol  = 2
 	nonceSize = 32
 	maxSigned = 2 << 10
 )
@@ -34,8 +34,8 @@ type hello struct {
 	Encrypt      bool
 	Nodes        int
 	From, To     int
-	Lane         Lane
-	Dial         uint64
+	Slot         slotID // with no name if the connection carries calls
+	Number       uint64
 	Incarnation  string
 }
 
@@ -97,7 +97,7 @@ func (e *Endpoint) readSigned(r io.Reader, role string, challenge []byte, v any)
 }
 
 // introduce is the caller's side.
-func (e *Endpoint) introduce(c net.Conn, p *peer, lane Lane, dial uint64) (net.Conn, error) {
+func (e *Endpoint) introduce(c net.Conn, p *peer, id slotID, number uint64) (net.Conn, error) {
 	greeting := make([]byte, len(magic)+nonceSize)
 	if _, err := io.ReadFull(c, greeting); err != nil {
 		return nil, err
@@ -106,7 +106,7 @@ func (e *Endpoint) introduce(c net.Conn, p *peer, lane Lane, dial uint64) (net.C
 		return nil, fmt.Errorf("%s is not a lexfs daemon", c.RemoteAddr())
 	}
 	proof, err := e.writeSigned(c, "caller", greeting[len(magic):], hello{protocol, rand.Text(),
-		e.cfg.Job, e.cfg.Version, e.cfg.Encrypt, e.cfg.Nodes, e.cfg.Node, p.node, lane, dial, e.incarnation})
+		e.cfg.Job, e.cfg.Version, e.cfg.Encrypt, e.cfg.Nodes, e.cfg.Node, p.node, id, number, e.incarnation})
 	if err != nil {
 		return nil, err
 	}
@@ -165,7 +165,7 @@ func (e *Endpoint) objection(h hello) string {
 		return fmt.Sprintf("node %d has --nodes %d and node %d has --nodes %d", h.From, h.Nodes, cfg.Node, cfg.Nodes)
 	case h.To != cfg.Node:
 		return fmt.Sprintf("node %d is at the address given for node %d", cfg.Node, h.To)
-	case p == nil || h.Lane < 0 || h.Lane >= lanes:
+	case p == nil || h.Slot.Slot < 0 || h.Slot.Slot >= maxConnections || h.Slot.Bulk == "" && h.Slot.Slot >= int(lanes):
 		return errMalformed.Error()
 	case h.From == cfg.Node || !p.is(h.Incarnation):
 		return fmt.Sprintf("another daemon has already joined as %s", p)

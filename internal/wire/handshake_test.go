@@ -125,7 +125,7 @@ func TestNoiseAndIdleConnectionsAreBounded(t *testing.T) {
 	for range idle {
 		dial(t, j[1])
 	}
-	eventually(t, "the oldest are closed", func() bool { return j[1].Stats().Refused >= int64(noisy+idle-j[1].gate.room()) })
+	eventually(t, "the oldest are closed", func() bool { return j[1].Stats().Refused >= int64(noisy+idle-j[1].listener.room()) })
 	if err := checkEcho(j[0], 1, 1, 100_000); err != nil {
 		t.Errorf("the job itself: %v", err)
 	}
@@ -161,11 +161,11 @@ func sendRaw(t *testing.T, o *outbound, messages ...[]byte) {
 
 func TestMalformedRequestsEndTheConnection(t *testing.T) {
 	request := func(slot uint32, head, payload int) []byte {
-		return header{kind: kindRequest, method: methodTest, slot: slot, seq: 1, head: head, payload: payload}.encode(nil)
+		return frameHeader{kind: kindRequest, method: methodTest, slot: slot, seq: 1, head: head, payload: payload}.encode(nil)
 	}
 	for name, messages := range map[string][][]byte{
 		"short":             {{1, 2, 3}},
-		"a reply":           {header{kind: kindReply}.encode(nil)},
+		"a reply":           {frameHeader{kind: frameReply}.encode(nil)},
 		"no body":           {request(0, 5, 0)},
 		"huge slot":         {request(1<<31, 0, 0)},
 		"huge payload":      {request(0, 0, 1<<31)},

@@ -4,19 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"sync"
 	"syscall"
-	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/mem"
-)
-
-const (
-	firstRedial = time.Millisecond
-	lastRedial  = 250 * time.Millisecond
-	maxStalls   = 3
 )
 
 // A link is the calling side of one lane to one peer. It outlives its connections.
@@ -30,15 +22,15 @@ type link struct {
 
 	mu      sync.Mutex
 	changed sync.Cond
-	slots   []*slot
-	free    []*slot
+	slots   []*callSlot
+	free    []*callSlot
 	current *outbound
 	running bool
 }
 
 // An outbound is one connection of a link.
 type outbound struct {
-	socket net.Conn
+	conn   *connection
 	client *grpc.ClientConn
 	stream grpc.ClientStream
 
@@ -48,16 +40,16 @@ type outbound struct {
 
 // drop closes the socket and not the stream. gRPC then stops its writer before it fails the stream, so
 // a call that has been told of the loss knows that its payload is no longer being read.
-func (o *outbound) drop() { o.socket.Close() }
+func (o *outbound) drop() { o.conn.close() }
 
-func (l *link) takeSlot(into [][]byte) (*slot, error) {
+func (l *link) takeSlot(into [][]byte) (*callSlot, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	var s *slot
+	var s *callSlot
 	if n := len(l.free); n > 0 {
 		s, l.free = l.free[n-1], l.free[:n-1]
 	} else if len(l.slots) < maxSlots {
-		s = &slot{index: uint32(len(l.slots)), done: make(chan outcome, 1)}
+		s = &callSlot{index: uint32(len(l.slots)), done: make(chan callOutcome, 1)}
 		l.slots = append(l.slots, s)
 	} else {
 		return nil, fmt.Errorf("%d calls to %s are already waiting: %w", maxSlots, l.peer, syscall.ENOBUFS)
@@ -67,7 +59,7 @@ func (l *link) takeSlot(into [][]byte) (*slot, error) {
 	return s, nil
 }
 
-func (l *link) freeSlot(s *slot) {
+func (l *link) freeSlot(s *callSlot) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	s.into = nil
@@ -75,7 +67,7 @@ func (l *link) freeSlot(s *slot) {
 }
 
 // connect waits for a connection and ties the slot to it: exactly one outcome will follow.
-func (l *link) connect(s *slot) (*outbound, error) {
+func (l *link) connect(s *callSlot) (*outbound, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for l.peer.ctx.Err() == nil {
@@ -96,7 +88,6 @@ func (l *link) run() {
 	e := l.peer.e
 	o := l.dial()
 	if o != nil {
-		e.connections.Add(1)
 		stop := context.AfterFunc(l.peer.ctx, o.drop)
 		l.mu.Lock()
 		l.current = o
@@ -110,14 +101,13 @@ func (l *link) run() {
 		stop()
 		o.drop()
 		o.client.Close()
-		e.connections.Add(-1)
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for _, s := range l.slots {
 		if s.sentOn != nil {
 			s.sentOn = nil
-			s.done <- outcome{lost: true}
+			s.done <- callOutcome{lost: true}
 		}
 	}
 	l.current, l.running = nil, false
@@ -131,7 +121,7 @@ func (l *link) noteLoss(ticks int64) {
 		l.stalls = 0
 	}
 	if l.stalls >= maxStalls {
-		l.peer.bury(errors.New("it accepts connections but data does not get through; check that the MTU is the same on all nodes"), true)
+		l.peer.declareDead(errors.New("it accepts connections but data does not get through; check that the MTU is the same on all nodes"), true)
 	}
 }
 
@@ -142,7 +132,7 @@ func (l *link) receive(o *outbound) error {
 			return err
 		}
 		h, err := m.readHeader()
-		if err == nil && h.kind == kindGoodbye {
+		if err == nil && h.kind == frameGoodbye {
 			p.left.Store(true)
 			o.drop()
 			continue
@@ -150,66 +140,35 @@ func (l *link) receive(o *outbound) error {
 		if err == nil {
 			l.stalls = -1
 			p.heard.Store(true)
-			p.e.countReceived(h)
+			p.e.countReceived(headerSize + h.body())
 			err = l.deliver(o, h, m)
 		}
 		if err != nil {
-			p.bury(err, true)
+			p.declareDead(err, true)
 		}
 	}
 }
 
-// dial tries until it succeeds or the peer is dead. One lane that cannot connect is a death even while
-// another still answers, or its calls would wait for ever.
 func (l *link) dial() *outbound {
-	p, start := l.peer, l.peer.e.ticks.Load()
-	if l.dials > 0 {
-		p.e.reconnects.Add(1)
+	if l.dials++; l.dials > 1 {
+		l.peer.e.reconnects.Add(1)
 	}
-	for pause := firstRedial; ; pause = min(2*pause, lastRedial, p.e.tick()) {
-		o, err := l.dialOnce()
-		if err == nil {
-			p.trouble.Store(nil)
+	for l.peer.ctx.Err() == nil {
+		if o, err := l.dialOnce(); err == nil {
 			return o
 		}
-		p.trouble.Store(&err)
-		if r, ok := errors.AsType[*refusal](err); ok {
-			p.refusedUs(r)
-		} else if p.e.ticks.Load()-start >= deadTicks {
-			p.bury(err, true)
-		}
-		select {
-		case <-p.ctx.Done():
-			return nil
-		case <-time.After(pause):
-		}
 	}
+	return nil
 }
 
 func (l *link) dialOnce() (*outbound, error) {
-	p, e := l.peer, l.peer.e
-	addr := p.addr.Load()
-	if addr == nil {
-		return nil, errors.New("its address is not known")
-	}
-	ctx, cancel := context.WithTimeout(p.ctx, e.cfg.PeerTimeout)
-	defer cancel()
-	// Short attempts, since the kernel's own retries soon grow further apart than the timeout.
-	socket, err := (&net.Dialer{Timeout: e.cfg.PeerTimeout / 4}).DialContext(ctx, network(*addr), *addr)
+	c, err := l.peer.dial(slotID{Slot: int(l.lane)})
 	if err != nil {
 		return nil, err
 	}
-	defer context.AfterFunc(ctx, func() { socket.Close() })()
-	e.tune(socket)
-	l.dials++
-	o := &outbound{socket: socket}
-	conn, err := e.introduce(socket, p, l.lane, l.dials)
-	if err == nil {
-		o.client, o.stream, err = e.openStream(ctx, conn)
+	o := &outbound{conn: c}
+	if o.client, o.stream, err = l.peer.e.openStream(l.peer.ctx, c.secured); err != nil {
+		c.close()
 	}
-	if err != nil {
-		socket.Close()
-		return nil, err
-	}
-	return o, nil
+	return o, err
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -31,11 +32,12 @@ type peer struct {
 	links    [lanes]link
 	sessions [lanes]session
 
-	addr        atomic.Pointer[string]
+	addr        atomic.Pointer[[]string]
+	dials       atomic.Uint64
 	incarnation atomic.Pointer[string]
 	trouble     atomic.Pointer[error] // why the last dial failed
 
-	calls   atomic.Int32 // ours, pending
+	awaited atomic.Int32 // ours, pending
 	holding atomic.Int32 // our credit, that only its progress frees
 	watched atomic.Bool
 	heard   atomic.Bool // it has replied since the last tick
@@ -44,10 +46,17 @@ type peer struct {
 	pinging atomic.Bool
 	dead    atomic.Bool
 	silent  int // ticks; belongs to monitor
+
+	mu        sync.Mutex
+	pools     map[*Bulk]*pool
+	served    map[slotID]*servedSlot
+	failures  map[int]linkFailure
+	stalls    int
+	lastStall int64
 }
 
 func newPeer(e *Endpoint, node int) *peer {
-	p := &peer{e: e, node: node}
+	p := &peer{e: e, node: node, pools: map[*Bulk]*pool{}, served: map[slotID]*servedSlot{}, failures: map[int]linkFailure{}}
 	p.ctx, p.cancel = context.WithCancelCause(e.ctx)
 	for lane := range lanes {
 		l := &p.links[lane]
@@ -113,6 +122,7 @@ func (e *Endpoint) monitor() {
 		for _, p := range e.peers {
 			if p.node != e.cfg.Node && !p.dead.Load() {
 				p.check(p == neighbour)
+				p.closeIdle(e.ticks.Load())
 			}
 		}
 	}
@@ -133,7 +143,7 @@ func (e *Endpoint) next(distance int) *peer {
 func (p *peer) check(neighbour bool) {
 	known := p.addr.Load() != nil
 	heard, called := p.heard.Swap(false), p.called.Swap(false)
-	awaited := p.calls.Load() > 0 || p.holding.Load() > 0
+	awaited := p.awaited.Load() > 0 || p.holding.Load() > 0
 	needed := awaited || neighbour || p.watched.Load() && (known || p.incarnation.Load() != nil)
 	if !needed || heard || called && !known {
 		p.silent = 0
@@ -142,13 +152,13 @@ func (p *peer) check(neighbour bool) {
 	p.silent++
 	switch {
 	case p.left.Load() && p.silent >= goodbyeTicks:
-		p.bury(errors.New("it has left the job"), false)
+		p.declareDead(errors.New("it has left the job"), false)
 	case p.silent >= deadTicks:
 		cause := fmt.Errorf("no answer within %v", p.e.cfg.PeerTimeout)
 		if err := p.trouble.Load(); err != nil {
 			cause = fmt.Errorf("%w: %w", cause, *err)
 		}
-		p.bury(cause, true)
+		p.declareDead(cause, true)
 		p.e.rollCall()
 	case known && (awaited && p.silent >= pingTicks || p.silent >= idlePingTicks):
 		p.ping()
@@ -178,8 +188,8 @@ func (p *peer) ping() {
 	})
 }
 
-// bury declares the peer dead: its calls fail, its connections close and it is never admitted again.
-func (p *peer) bury(cause error, spread bool) {
+// declareDead is final: its calls fail, its connections close and it is never admitted again.
+func (p *peer) declareDead(cause error, spread bool) {
 	e := p.e
 	if e.ctx.Err() != nil || p.dead.Swap(true) {
 		return
@@ -217,7 +227,7 @@ func (e *Endpoint) spread(dead int) {
 
 func (e *Endpoint) hearOfDeath(from, dead int) (struct{}, error) {
 	if p := e.peer(dead); p != nil && dead != e.cfg.Node {
-		p.bury(fmt.Errorf("reported by node %d", from), true)
+		p.declareDead(fmt.Errorf("reported by node %d", from), true)
 	}
 	return struct{}{}, nil
 }
@@ -225,11 +235,11 @@ func (e *Endpoint) hearOfDeath(from, dead int) (struct{}, error) {
 // refusedUs is final, since the answer would not change. A node that the job has given up for dead gives
 // up the job in turn, and tells nobody.
 func (p *peer) refusedUs(r *refusal) {
-	p.bury(r, false)
+	p.declareDead(r, false)
 	if r.fenced && p.node != Supervisor && p.e.cfg.Node != Supervisor {
 		for node := range p.e.cfg.Nodes {
 			if node != p.e.cfg.Node {
-				p.e.peer(node).bury(fmt.Errorf("%s has declared this daemon dead", p), false)
+				p.e.peer(node).declareDead(fmt.Errorf("%s has declared this daemon dead", p), false)
 			}
 		}
 	}
@@ -237,6 +247,6 @@ func (p *peer) refusedUs(r *refusal) {
 
 // misbehaved buries a peer that broke the protocol, since sending the same again would not help.
 func (p *peer) misbehaved() error {
-	p.bury(errMalformed, true)
+	p.declareDead(errMalformed, true)
 	return errMalformed
 }

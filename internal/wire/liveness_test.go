@@ -204,7 +204,7 @@ func TestSenderThatStallsMidMessageLosesItsCredit(t *testing.T) {
 	})
 	j.through(t, 0, 2).silent.Store(true)
 	stalled := rawStream(t, j[2], 0, Data)
-	sendRaw(t, stalled, header{kind: kindRequest, method: methodEcho, seq: 1, payload: MaxPayload}.encode(nil))
+	sendRaw(t, stalled, frameHeader{kind: kindRequest, method: methodEcho, seq: 1, payload: MaxPayload}.encode(nil))
 	eventually(t, "it holds the credit", func() bool { return j[0].peer(2).holding.Load() > 0 })
 	if err := checkEcho(j[1], 0, 0, MaxPayload); err != nil || !j[0].Dead(2) {
 		t.Errorf("dead %v: %v", j[0].Dead(2), err)

@@ -101,8 +101,8 @@ func TestBlockedCallOutlivesItsConnections(t *testing.T) {
 func TestStragglersAreIgnored(t *testing.T) {
 	var s session
 	old, fresh, later := &inbound{dial: 1}, &inbound{dial: 2}, &inbound{dial: 3}
-	first, second := header{slot: 3, seq: 1}, header{slot: 3, seq: 2}
-	expect := func(what string, h header, in *inbound, wantRun bool, wantReply string) {
+	first, second := frameHeader{slot: 3, seq: 1}, frameHeader{slot: 3, seq: 2}
+	expect := func(what string, h frameHeader, in *inbound, wantRun bool, wantReply string) {
 		t.Helper()
 		if run, reply := s.admit(h, in); run != wantRun || string(reply) != wantReply {
 			t.Fatalf("%s: run %v, reply %q", what, run, reply)

@@ -55,7 +55,7 @@ func (r *relay) run() {
 		r.mu.Lock()
 		r.sockets = append(r.sockets, a, b)
 		r.mu.Unlock()
-		r.tasks.Go(func() { r.copy(a, b) })
+		r.tasks.Go(func() { r.copy(a, b); a.Close() }) // the callee, in contrast, is not always told
 		r.tasks.Go(func() { r.copy(b, a) })
 	}
 }

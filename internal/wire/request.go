@@ -19,7 +19,7 @@ type Request struct {
 	e      *Endpoint
 	lane   Lane
 	via    *inbound // nil if the node called itself
-	header header
+	header frameHeader
 	body   message
 	credit int
 	reply  []byte

@@ -57,7 +57,7 @@ func (s *session) attach(in *inbound) {
 }
 
 // admit decides whether a request is run, answered from the record, or ignored.
-func (s *session) admit(h header, in *inbound) (run bool, reply []byte) {
+func (s *session) admit(h frameHeader, in *inbound) (run bool, reply []byte) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if missing := int(h.slot) + 1 - len(s.slots); missing > 0 {
@@ -76,7 +76,7 @@ func (s *session) admit(h header, in *inbound) (run bool, reply []byte) {
 }
 
 // finish records a reply and returns where to send it.
-func (s *session) finish(h header, reply []byte) *inbound {
+func (s *session) finish(h frameHeader, reply []byte) *inbound {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	r := &s.slots[h.slot]
@@ -161,7 +161,7 @@ func (r *Request) receive(stream grpc.ServerStream) error {
 			return p.misbehaved()
 		}
 	}
-	r.e.countReceived(h)
+	r.e.countReceived(headerSize + h.body())
 	r.header, r.Head = h, r.body.readHead(h.head)
 	r.Payload = r.body.pieces
 	return p.ctx.Err() // a dead peer's requests stay unanswered, even those already on their way
@@ -191,7 +191,7 @@ func (e *Endpoint) answer(r *Request) {
 		handler = to.handler
 	}
 	head, err := r.run(handler)
-	h := header{kind: kindReply, slot: r.header.slot, seq: r.header.seq, head: len(head), payload: len(r.reply)}
+	h := frameHeader{kind: frameReply, slot: r.header.slot, seq: r.header.seq, head: len(head), payload: len(r.reply)}
 	var reply []byte
 	if err != nil {
 		reply = encodeError(h, err)
@@ -220,7 +220,7 @@ func (in *inbound) send(start []byte, payload mem.Buffer) {
 	if payload != nil {
 		frame = append(frame, payload)
 	}
-	in.peer.e.countSent(header{payload: frame.Len() - headerSize})
+	in.peer.e.countSent(frame.Len())
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	if in.stream == nil {
@@ -240,7 +240,7 @@ func (p *peer) sayGoodbye() {
 		s := &p.sessions[i]
 		s.mu.Lock()
 		if in := s.current; in != nil {
-			p.e.tasks.run(func() { in.send(header{kind: kindGoodbye}.encode(nil), nil) })
+			p.e.tasks.run(func() { in.send(frameHeader{kind: frameGoodbye}.encode(nil), nil) })
 		}
 		s.mu.Unlock()
 	}

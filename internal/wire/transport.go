@@ -33,14 +33,14 @@ func (codec) Unmarshal(data mem.BufferSlice, v any) error {
 	return nil
 }
 
-// pool holds buffers whose capacities are powers of two. Unlike gRPC's own it does not clear them.
-type pool [bits.UintSize]sync.Pool
+// bufferPool holds buffers whose capacities are powers of two. Unlike gRPC's own it does not clear them.
+type bufferPool [bits.UintSize]sync.Pool
 
-var buffers = new(pool)
+var buffers = new(bufferPool)
 
 func sizeClass(n int) int { return bits.Len(uint(max(n, 1) - 1)) }
 
-func (p *pool) Get(n int) *[]byte {
+func (p *bufferPool) Get(n int) *[]byte {
 	if b, ok := p[sizeClass(n)].Get().(*[]byte); ok {
 		*b = (*b)[:n]
 		return b
@@ -49,7 +49,7 @@ func (p *pool) Get(n int) *[]byte {
 	return &b
 }
 
-func (p *pool) Put(b *[]byte) { p[bits.Len(uint(cap(*b)))-1].Put(b) }
+func (p *bufferPool) Put(b *[]byte) { p[bits.Len(uint(cap(*b)))-1].Put(b) }
 
 // share divides memory among the peers, so that a large job does not multiply it.
 func (e *Endpoint) share(total, least, most int64) int {

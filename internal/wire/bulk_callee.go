@@ -1,0 +1,181 @@
+package wire
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"time"
+)
+
+// maxKeptHead bounds the memory that an idle connection keeps for its next head.
+const maxKeptHead = 64 << 10
+
+var methodFence = NewMethod[fence, outcome]("wire.fence")
+
+// A fence names the last transfer on a connection that its caller has lost.
+type fence struct {
+	Slot                 slotID
+	Connection, Transfer uint64
+}
+
+// An outcome is what became of a transfer.
+type outcome struct {
+	Final   bool // otherwise the caller should try again
+	Reply   Reply
+	Failure *failure
+	Busy    bool // the handler, and not the network, was holding it up
+}
+
+// A servedSlot is the callee's memory of the latest connection in one of a caller's slots.
+type servedSlot struct {
+	number uint64
+	close  func()
+	ended  chan struct{}
+
+	handling, moving atomic.Bool // in the handler, and in a read or write of the connection
+
+	// These may be read once ended is closed.
+	transfers uint64
+	last      outcome
+}
+
+// claimSlot returns what the slot holds, after putting s there if its connection is a later one.
+func (p *peer) claimSlot(id slotID, s *servedSlot) *servedSlot {
+	p.mu.Lock()
+	old := p.served[id]
+	if old != nil && old.number >= s.number {
+		p.mu.Unlock()
+		return old
+	}
+	p.served[id] = s
+	p.mu.Unlock()
+	if old != nil {
+		old.close()
+	}
+	return s
+}
+
+// serveFence closes a connection, or makes sure that it is never served, and waits for its handler.
+func (e *Endpoint) serveFence(from int, f fence) (outcome, error) {
+	never := &servedSlot{number: f.Connection, close: func() {}, ended: make(chan struct{})}
+	close(never.ended)
+	s := e.peer(from).claimSlot(f.Slot, never)
+	if s.number != f.Connection {
+		return outcome{}, errMalformed
+	}
+	busy := s.handling.Load() && !s.moving.Load()
+	s.close()
+	<-s.ended
+	var out outcome
+	if s.transfers == f.Transfer {
+		out = s.last
+	}
+	out.Busy = busy
+	return out, nil
+}
+
+// serveBulk runs the handlers of a connection's transfers until it is closed.
+func (c *connection) serveBulk(id slotID) {
+	p, e := c.peer, c.peer.e
+	s := &servedSlot{number: c.number, close: c.close, ended: make(chan struct{})}
+	defer close(s.ended)
+	defer c.close()
+	if p.claimSlot(id, s) != s {
+		return
+	}
+	b, ok := lookUp(id.Bulk).(*Bulk)
+	if !ok {
+		b = &Bulk{id.Bulk} // which has no handler
+	}
+	defer context.AfterFunc(e.closing, func() { _ = c.secured.SetReadDeadline(time.Now()) })()
+	st, t := c.newStream(), new(Transfer)
+	st.device = watched{st.device, &s.moving}
+	defer st.reset()
+	for head := []byte(nil); ; st.reset() {
+		if cap(head) > maxKeptHead {
+			head = nil
+		}
+		h, err := st.readHeader(&head)
+		if err == nil && (h.kind > kindFetch || h.kind == kindFetch && st.buffered() > 0 || st.buffered() > int(h.numbers[0])) {
+			err = errMalformed
+		}
+		if errors.Is(err, errMalformed) {
+			p.declareDead(err, true)
+		} else if err != nil && e.closing.Err() != nil {
+			st.reset()
+			st.err = nil
+			st.writeHeader(header{kind: kindGoodbye}, nil)
+			_ = st.flush() // without it the caller finds out more slowly
+		}
+		if err != nil || p.ctx.Err() != nil { // a dead peer's requests are not run, even those that have arrived
+			return
+		}
+		size := int(h.numbers[0])
+		*t = Transfer{From: p.node, Head: head, Len: size, Fetch: h.kind == kindFetch, left: size, stream: &st, remote: true}
+		if !s.answer(p, b, t) {
+			return
+		}
+	}
+}
+
+// answer runs one transfer, and reports whether the connection can carry another.
+func (s *servedSlot) answer(p *peer, b *Bulk, t *Transfer) bool {
+	e, st := p.e, t.stream
+	e.handling.add(1)
+	defer e.handling.add(-1)
+	// A handler may hold a lock while it waits for the caller, so the caller's death must be noticed.
+	p.heard.Store(true)
+	p.awaited.Add(1)
+	defer p.awaited.Add(-1)
+	received, sent := headerSize+len(t.Head), headerSize
+	if t.Fetch {
+		st.reset()
+	} else {
+		received += t.Len
+	}
+	e.countReceived(received)
+
+	s.transfers++
+	s.handling.Store(true)
+	reply, err := b.handle(e, t)
+	s.handling.Store(false)
+	s.last = outcome{Final: !t.Fetch || err != nil && st.err == nil, Reply: reply, Failure: newFailure(err)}
+
+	switch {
+	case !t.Fetch:
+		// The reply lets the caller reuse its pages, so it comes after the last of them has been read.
+		if st.discard(t.left) != nil {
+			return false
+		}
+		st.reset()
+	case t.left < t.Len && err != nil:
+		return false // the payload cannot be finished, so the fence brings the error
+	case t.left < t.Len:
+		sent += headerSize + t.Len
+	}
+	var text []byte
+	if err != nil {
+		text, _ = encoder.Marshal(s.last.Failure) // its fields always encode
+	}
+	e.countSent(sent + len(text))
+	st.writeHeader(header{kind: kindReply, numbers: reply}, text)
+	return st.flush() == nil
+}
+
+// watched is a device that shows when it is being waited for.
+type watched struct {
+	device
+	moving *atomic.Bool
+}
+
+func (w watched) readv(c cursor, buffer []byte) (int, error) {
+	w.moving.Store(true)
+	defer w.moving.Store(false)
+	return w.device.readv(c, buffer)
+}
+
+func (w watched) writev(buffer []byte, c cursor) (int, error) {
+	w.moving.Store(true)
+	defer w.moving.Store(false)
+	return w.device.writev(buffer, c)
+}

@@ -1,0 +1,260 @@
+package wire
+
+import (
+	"context"
+	"errors"
+	"time"
+)
+
+const (
+	// maxConnections is the limit for one bulk method and one peer.
+	maxConnections = 8
+	// A node with more than manyConnections open keeps only one idle for each method and peer.
+	manyConnections = 1024
+	idleTicks       = 3 * ticksPerTimeout
+)
+
+// A pool holds one bulk method's connections to one peer.
+type pool struct {
+	places chan struct{} // has an element for each slot in use
+	free   []*slot       // guarded by the peer's mutex; the most recently used is last
+}
+
+// A slot has at most one connection at a time. The callee remembers the latest transfer of each slot.
+type slot struct {
+	id   slotID
+	conn *bulkConn
+}
+
+type slotID struct {
+	Bulk string
+	Slot int
+}
+
+// A bulkConn is the caller's end of a bulk connection.
+type bulkConn struct {
+	stream
+	*connection
+	transfers uint64 // how many have been started
+	lastUsed  int64  // a tick
+	failure   []byte
+	parts     [1][]byte
+}
+
+func (p *peer) takeSlot(b *Bulk) (*pool, *slot, error) {
+	p.mu.Lock()
+	pl := p.pools[b]
+	if pl == nil {
+		pl = &pool{places: make(chan struct{}, maxConnections)}
+		for i := range maxConnections {
+			pl.free = append(pl.free, &slot{id: slotID{b.name, maxConnections - 1 - i}})
+		}
+		p.pools[b] = pl
+	}
+	p.mu.Unlock()
+	select {
+	case pl.places <- struct{}{}:
+	case <-p.ctx.Done():
+		return nil, nil, context.Cause(p.ctx)
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	s := pl.free[len(pl.free)-1]
+	pl.free = pl.free[:len(pl.free)-1]
+	if s.conn != nil && p.failures[s.conn.link].tick > s.conn.lastUsed {
+		s.disconnect() // using it would be a slow way to learn the same
+	}
+	return pl, s, nil
+}
+
+func (p *peer) freeSlot(pl *pool, s *slot) {
+	p.mu.Lock()
+	pl.free = append(pl.free, s)
+	if n := len(pl.free); n > 1 && s.conn != nil && p.e.connections.Load() > manyConnections {
+		pl.free[n-2].disconnect()
+	}
+	p.mu.Unlock()
+	<-pl.places
+}
+
+func (s *slot) disconnect() {
+	if s.conn != nil {
+		s.conn.close()
+		s.conn = nil
+	}
+}
+
+func (p *peer) closeIdle(now int64) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, pl := range p.pools {
+		for _, s := range pl.free {
+			if s.conn != nil && now-s.conn.lastUsed > idleTicks {
+				s.disconnect()
+			}
+		}
+	}
+}
+
+// transfer tries until the handler has answered or the peer is dead.
+func (p *peer) transfer(b *Bulk, r *request) (Reply, error) {
+	p.awaited.Add(1)
+	defer p.awaited.Add(-1)
+	pl, s, err := p.takeSlot(b)
+	if err != nil {
+		return Reply{}, err
+	}
+	defer p.freeSlot(pl, s)
+	for {
+		if s.conn == nil {
+			c, err := p.dial(s.id)
+			if err != nil {
+				return Reply{}, err
+			}
+			s.conn = &bulkConn{stream: c.newStream(), connection: c}
+		}
+		c, start := s.conn, p.e.ticks.Load()
+		out, err := c.exchange(r)
+		reusable := err == nil && c.buffered() == 0
+		if c.reset(); !reusable {
+			s.disconnect()
+		}
+		if c.lastUsed = p.e.ticks.Load(); err == nil {
+			return out.Reply, out.Failure.err()
+		}
+		if errors.Is(err, errMalformed) {
+			p.declareDead(err, true)
+		}
+
+		// The old connection may still deliver the request, and with it pages that the caller is about to
+		// reuse. So nothing is decided until the callee has stopped reading it.
+		p.e.reconnects.Add(1)
+		out, ferr := methodFence.Call(p.e, p.node, fence{s.id, c.number, c.transfers})
+		if ferr != nil {
+			return Reply{}, ferr
+		}
+		if !out.Busy {
+			c.noteLoss(start, c.lastUsed)
+		}
+		switch {
+		case out.Final:
+			return out.Reply, out.Failure.err()
+		case !errors.Is(err, errLost):
+			return Reply{}, err
+		case r.kind == kindSend && r.pipe != nil && r.pipe.moved > 0:
+			return Reply{}, ErrNotSent
+		}
+	}
+}
+
+// exchange makes one attempt. Its error is that of the connection or the pipe, and not the handler's.
+func (c *bulkConn) exchange(r *request) (out outcome, err error) {
+	p, sent, received := c.peer, 0, 0
+	if p.ctx.Err() != nil {
+		return out, errLost
+	}
+	c.transfers++
+	c.writeHeader(header{kind: r.kind, numbers: Reply{int64(r.size)}}, r.head)
+	if r.kind == kindSend {
+		sent, err = r.size, c.sendPayload(r)
+	}
+	if err == nil {
+		err = c.flush()
+	}
+	if err != nil {
+		c.lookForGoodbye()
+		return out, err
+	}
+	p.e.countSent(headerSize + len(r.head) + sent)
+
+	h, err := c.readHeader(&c.failure)
+	if err == nil && h.kind == kindPayload && r.kind == kindFetch {
+		if received, err = headerSize+r.size, c.receivePayload(r); err == nil {
+			h, err = c.readHeader(&c.failure)
+		}
+	}
+	switch {
+	case err != nil:
+		return out, err
+	case h.kind == kindGoodbye:
+		p.left.Store(true)
+		return out, errLost
+	case h.kind != kindReply:
+		return out, errMalformed
+	case h.head > 0:
+		out.Failure = new(failure)
+		err = decode(c.failure, out.Failure)
+	}
+	out.Reply = h.numbers
+	p.heard.Store(true)
+	p.e.countReceived(headerSize + h.head + received)
+	return out, err
+}
+
+// lookForGoodbye reads what a callee may have said before it closed the connection that a write has just found closed.
+func (c *bulkConn) lookForGoodbye() {
+	c.reset()
+	c.err = c.secured.SetReadDeadline(time.Now().Add(time.Millisecond))
+	if h, err := c.readHeader(&c.failure); err == nil && h.kind == kindGoodbye {
+		c.peer.left.Store(true)
+	}
+}
+
+func (c *bulkConn) sendPayload(r *request) error {
+	p := r.pipe
+	if p == nil {
+		return c.write(cursor{parts: r.parts}, r.size, r.size)
+	}
+	if s, ok := c.device.(*socket); ok && c.err == nil && c.buffered()+r.size > smallBuffer && r.size > 0 {
+		if err := s.sendMore(c.buffer[c.r:c.w]); err != nil {
+			return err
+		}
+		c.reset()
+		s.splice(opSpliceOut, p, r.size)
+	}
+	for p.moved < r.size {
+		room, err := c.room(r.size-p.moved, r.size-p.moved)
+		if err != nil {
+			return err
+		}
+		n, err := p.readv(cursor{}, room)
+		if c.w -= len(room) - n; err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *bulkConn) receivePayload(r *request) error {
+	p := r.pipe
+	if p == nil {
+		_, err := c.read(cursor{parts: r.parts}, r.size, r.size+headerSize)
+		return err
+	}
+	if err := c.discard(p.moved + p.spilled); err != nil { // what an earlier attempt has delivered
+		return err
+	}
+	s, _ := c.device.(*socket)
+	for left := r.size - p.moved - p.spilled; left > 0; left = r.size - p.moved - p.spilled {
+		switch {
+		case p.spilled > 0:
+			c.parts[0] = p.overflow[r.size-left:]
+			n, err := c.read(cursor{parts: c.parts[:]}, left, left+headerSize)
+			c.parts[0], p.spilled = nil, p.spilled+n
+			return err
+		case s != nil && c.buffered() == 0:
+			s.splice(opSpliceIn, p, r.size)
+			s = nil
+		default:
+			b, err := c.next(left, left+headerSize)
+			if err != nil {
+				return err
+			}
+			for len(b) > 0 {
+				n, _ := p.writev(b, cursor{})
+				b = b[n:]
+			}
+		}
+	}
+	return nil
+}
