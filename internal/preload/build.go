@@ -27,12 +27,21 @@ import (
 //go:embed c
 var sources embed.FS
 
-// The interposer names no symbol of MPI, so --as-needed drops the library that mpicc adds, and programs
-// without MPI do not load it.
-var compileFlags = []string{"-std=gnu11", "-O2", "-fPIC", "-shared", "-Wl,--as-needed"}
+var (
+	compileFlags = []string{"-std=gnu11", "-O2", "-fPIC"}
+	linkFlags    = []string{"-shared", "-Wl,--as-needed"}
+)
 
 // probeSource makes the compiler tell which MPI it stands for.
-const probeSource = "#include <mpi.h>\nint probe(MPI_File f) { return PMPI_File_sync(f); }\n"
+const probeSource = `#include <mpi.h>
+int probe(MPI_File f, MPI_Datatype t) { return PMPI_File_sync(f) + PMPI_Type_get_contents(t, 0, 0, 0, 0, 0, 0); }
+#if defined(OMPI_MAJOR_VERSION) && OMPI_MAJOR_VERSION >= 5
+int probe_found_open_mpi_5;
+#endif
+`
+
+// openMPI5 ends the key of a library for Open MPI 5 or later, whose launcher needs other settings than 4's.
+const openMPI5 = "-openmpi5"
 
 // Build returns the path of the interposer for the MPI that mpicc compiles for, building it unless it is
 // cached. An empty mpicc means $MPICC, then mpicc, then Cray's cc. Any number of processes may call it at once.
@@ -125,7 +134,7 @@ func (cc compiler) key(ctx context.Context, work string) (string, error) {
 			hash.Write(line)
 		}
 	}
-	fmt.Fprintf(hash, "%q %q %s", cc, compileFlags, runtime.GOARCH)
+	fmt.Fprintf(hash, "%q %q %q %s", cc, compileFlags, linkFlags, runtime.GOARCH)
 	err = fs.WalkDir(sources, "c", func(name string, entry fs.DirEntry, err error) error {
 		if err != nil || entry.IsDir() {
 			return err
@@ -134,13 +143,17 @@ func (cc compiler) key(ctx context.Context, work string) (string, error) {
 		fmt.Fprintf(hash, "%s %d %s", name, len(text), text)
 		return err
 	})
-	return fmt.Sprintf("%x", hash.Sum(nil)[:10]), err
+	key := fmt.Sprintf("%x", hash.Sum(nil)[:10])
+	if bytes.Contains(header, []byte("probe_found_open_mpi_5")) {
+		key += openMPI5
+	}
+	return key, err
 }
 
 // libraries returns the shared libraries that a program gets MPI-IO from. The interposer acts only in
 // processes that have loaded one of them.
 func (cc compiler) libraries(ctx context.Context, work string) ([]string, error) {
-	if _, err := cc.run(ctx, work, slices.Concat(compileFlags, []string{"-o", "probe.so", "probe.c"})...); err != nil {
+	if _, err := cc.run(ctx, work, slices.Concat(compileFlags, linkFlags, []string{"-o", "probe.so", "probe.c"})...); err != nil {
 		return nil, err
 	}
 	probe, err := elf.Open(filepath.Join(work, "probe.so"))
@@ -172,16 +185,21 @@ func (cc compiler) compile(ctx context.Context, work string) (string, error) {
 	}
 	// A header, because wrappers that are shell scripts mangle quotes in -D.
 	var header bytes.Buffer
-	for _, name := range libraries {
+	for _, name := range slices.Concat(cc[:1], libraries) {
 		fmt.Fprintf(&header, "%q,\n", name)
 	}
-	if err := os.WriteFile(filepath.Join(work, "c", "built_for.h"), header.Bytes(), 0o600); err != nil {
+	if err := os.WriteFile(filepath.Join(work, "c", "built_with.h"), header.Bytes(), 0o600); err != nil {
 		return "", err
 	}
 	files, err := fs.Glob(sources, "c/*.c")
 	if err != nil {
 		return "", err
 	}
-	_, err = cc.run(ctx, work, slices.Concat(compileFlags, []string{"-o", "interposer.so"}, files, []string{"-ldl", "-lpthread"})...)
-	return filepath.Join(work, "interposer.so"), err
+	if _, err := cc.run(ctx, work, slices.Concat(compileFlags, []string{"-c"}, files)...); err != nil {
+		return "", err
+	}
+	for i, file := range files {
+		files[i] = strings.TrimSuffix(filepath.Base(file), ".c") + ".o"
+	}
+	return cc.link(ctx, work, files)
 }

@@ -11,13 +11,16 @@ func Environ(env []string, library string) []string {
 	env = extend(slices.Clone(env), "LD_PRELOAD", ":", library)
 
 	// srun, Hydra and PALS pass the whole environment on, but Open MPI over ssh passes only what is listed.
-	// Its public list cannot be combined with mpirun -x, so that one is extended only where it is in use.
+	// Version 5 reads only the public list. Version 4 refuses that list together with mpirun -x, so there it
+	// is extended only where it is in use.
 	const list = "OMPI_MCA_mca_base_env_list"
 	delimiter := lookup(env, list+"_delimiter")
 	if delimiter == "" {
 		delimiter = ";"
 	}
 	switch {
+	case strings.HasSuffix(library, openMPI5+".so"):
+		return extend(env, list, ";", "LD_PRELOAD")
 	case lookup(env, "SLURM_JOB_ID") != "":
 		return env
 	case lookup(env, list) != "":

@@ -55,14 +55,21 @@ func (c client) try(t *testing.T, s stack, dirs []string) jobtest.Result {
 		flags = append(flags, "-D"+c.define)
 	}
 	if c.pkg != "" {
-		jobtest.Need(t, "pkg-config")
-		out, err := exec.Command("pkg-config", "--cflags", "--libs", c.pkg).Output()
-		if err != nil {
-			jobtest.Skip(t, "this test needs the development files of %s", c.pkg)
-		}
-		flags = append(flags, strings.Fields(string(out))...)
+		flags = append(flags, packageFlags(t, c.pkg)...)
 	}
 	return s.try(t, dirs, slices.Concat([]string{s.compile(t, c.source, flags...), "data"}, strings.Fields(c.mode))...)
+}
+
+func packageFlags(t *testing.T, pkg string) []string {
+	t.Helper()
+	jobtest.Need(t, "pkg-config")
+	return strings.Fields(once(t, "flags of "+pkg, func() string {
+		out, err := exec.Command("pkg-config", "--cflags", "--libs", pkg).Output()
+		if err != nil {
+			jobtest.Skip(t, "this test needs the development files of %s", pkg)
+		}
+		return string(out)
+	}))
 }
 
 func (c client) pass(t *testing.T, s stack, dirs []string) {
@@ -81,7 +88,7 @@ func (c client) pass(t *testing.T, s stack, dirs []string) {
 func allServed(t *testing.T, r jobtest.Result) {
 	t.Helper()
 	if served, _ := calls(r, ""); served == 0 || strings.Contains(r.Stderr, "left to the MPI library:") {
-		t.Errorf("the interposer served %d calls, and should have served every blocking one", served)
+		t.Errorf("the interposer served %d calls, and should have served every one", served)
 	}
 }
 

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"encoding/binary"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -44,8 +43,9 @@ func likeTheLibrary(t *testing.T, s stack, job *jobtest.Job, program ...string) 
 	t.Helper()
 	plain, stored := t.TempDir(), filepath.Join(job.Backing, filepath.Base(t.Name()))
 	reference := s
-	reference.plain = true // ROMIO's sieving fills holes with whatever was in its buffer
-	reference.run(t, []string{plain}, program...)
+	// Both libraries' sieving fills holes with whatever was in their buffers.
+	reference.plain = s.io != "ompio"
+	reference.run(t, []string{plain}, append([]string{"env", "OMPI_MCA_fbtl_posix_write_datasieving=0"}, program...)...)
 	r := s.interposed().run(t, subdirs(t, job, filepath.Base(stored)), program...)
 	if got, want := names(t, stored), names(t, plain); !slices.Equal(got, want) {
 		t.Fatalf("files %q, want %q", got, want)
@@ -67,21 +67,7 @@ func TestInterposer(t *testing.T) {
 		t.Run(s.String(), func(t *testing.T) {
 			t.Parallel()
 			job := jobtest.Start(t, jobtest.Options{Nodes: 2, Flags: smallExtents})
-			t.Run("named-types", func(t *testing.T) {
-				allServed(t, likeTheLibrary(t, s, job, s.compile(t, "testdata/datatypes.c"), "named"))
-			})
-			t.Run("random-types", func(t *testing.T) {
-				allServed(t, s.interposed().run(t, subdirs(t, job, "random"), s.compile(t, "testdata/datatypes.c"), strconv.Itoa(i)))
-			})
-			t.Run("calls", func(t *testing.T) {
-				r := likeTheLibrary(t, s, job, s.compile(t, "testdata/calls.c"), t.TempDir())
-				for scene, want := range map[string]int{"pointers": 0, "ends": 0, "statuses": 0, "empty": 0, "addresses": 0, "several": 0, "irregular": 0,
-					"nonblocking": 2, "deep": 1, "atomic": 1, "external32": 1} {
-					if served, left := calls(r, scene); left != 4*want || served+left == 0 {
-						t.Errorf("%s: %d calls served and %d left to the library, want %d left", scene, served, left, 4*want)
-					}
-				}
-			})
+			testInterposer(t, s, job, i)
 			for _, binding := range fortranBindings {
 				t.Run("fortran-"+binding, func(t *testing.T) {
 					r := likeTheLibrary(t, s, job, s.compile(t, "testdata/bindings.F90", "-D"+binding))
@@ -90,8 +76,43 @@ func TestInterposer(t *testing.T) {
 					}
 				})
 			}
+			if s == mpich {
+				t.Run("hdf5-ghosts", func(t *testing.T) {
+					likeTheLibrary(t, s, job, s.compile(t, "testdata/ghosts.c", packageFlags(t, "hdf5-mpich")...))
+				})
+			}
 		})
 	}
+}
+
+func testInterposer(t *testing.T, s stack, job *jobtest.Job, seed int) {
+	t.Run("named-types", func(t *testing.T) {
+		allServed(t, likeTheLibrary(t, s, job, s.compile(t, "testdata/datatypes.c"), "named"))
+	})
+	t.Run("random-types", func(t *testing.T) {
+		allServed(t, s.interposed().run(t, subdirs(t, job, "random"), s.compile(t, "testdata/datatypes.c"), strconv.Itoa(seed)))
+	})
+	t.Run("calls", func(t *testing.T) {
+		r := likeTheLibrary(t, s, job, s.compile(t, "testdata/calls.c"), t.TempDir())
+		deep := 4 * 2
+		if s.io == "ompio" {
+			deep = 4 + 1 // each rank begins a split call alone
+		}
+		for scene, want := range map[string]int{"pointers": 0, "ends": 0, "statuses": 0, "empty": 0, "addresses": 0, "several": 0, "irregular": 0,
+			"nonblocking": 0, "requests": 0, "split": 0, "alone": 0, "strided": 0,
+			"short_reads": 4 * 4, "mixed": 2 * 60, "deep": deep, "atomic": 4, "external32": 4} {
+			if served, left := calls(r, scene); left != want || served+left == 0 {
+				t.Errorf("%s: %d calls served and %d left to the library, want %d left", scene, served, left, want)
+			}
+		}
+	})
+	t.Run("many-files", func(t *testing.T) {
+		cmd := s.interposed().command(t, 3, subdirs(t, job, "many"), s.compile(t, "testdata/many.c", "-pthread"))
+		r := succeed(t, jobtest.Spawn(t, cmd).Wait())
+		if served, left := calls(r, ""); served == 0 || left != 3 {
+			t.Errorf("%d calls served and %d left to the library, want only the replaced file's left", served, left)
+		}
+	})
 }
 
 // One library writes and the other reads, so that the bytes pass only twice.
@@ -137,23 +158,6 @@ func failed(t *testing.T, job *jobtest.Job, name, cause string) {
 		return r.Code == 1 && strings.Contains(r.Stderr, strconv.Quote(name)) && strings.Contains(r.Stderr, cause)
 	}) {
 		t.Errorf("no daemon exited with status 1 and named %q and %q", name, cause)
-	}
-}
-
-func TestOtherProgramsAreUntouched(t *testing.T) {
-	t.Parallel()
-	for own, other := range map[stack]stack{mpich: ompio, ompio: mpich} {
-		maps := exec.Command("cat", "/proc/self/maps")
-		maps.Env = append(os.Environ(), "LD_PRELOAD="+own.library(t))
-		r := succeed(t, jobtest.Spawn(t, maps).Wait())
-		if !strings.Contains(r.Stdout, own.library(t)) || strings.Contains(r.Stdout, "/libmpi") || r.Stderr != "" {
-			t.Errorf("without MPI, the interposer should load alone and in silence:\n%s", r.Stdout)
-		}
-
-		cmd := other.command(t, 4, []string{t.TempDir()}, "env", "LD_PRELOAD="+own.library(t), other.compile(t, "lattice_mpiio.c"), "data")
-		if r := succeed(t, jobtest.Spawn(t, cmd).Wait()); !strings.Contains(r.Stderr, "built for another MPI") {
-			t.Errorf("the interposer for %s did not stand aside under %s", own, other)
-		}
 	}
 }
 

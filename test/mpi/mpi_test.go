@@ -31,6 +31,7 @@ func TestMain(m *testing.M) {
 // A stack is what serves a program's MPI-IO.
 type stack struct {
 	mpi        string // the suffix of Debian's mpicc and mpirun
+	prefix     string // where it is installed, if it is not Debian's
 	io         string // Open MPI's component
 	plain      bool   // no collective buffering and no data sieving
 	spread     bool   // an aggregator on each daemon, as on real nodes; one machine gets only one by default
@@ -60,6 +61,9 @@ func (s stack) interposed() stack {
 
 func (s stack) String() string {
 	name := s.mpi
+	if s.prefix != "" {
+		name = "newer-" + name
+	}
 	if s.io != "" {
 		name += "-" + s.io
 	}
@@ -75,10 +79,23 @@ func (s stack) String() string {
 	return name
 }
 
+// tool returns the command for one of the MPI's programs, such as mpicc.
+func (s stack) tool(t *testing.T, name string) string {
+	t.Helper()
+	if s.prefix != "" {
+		return s.newerTool(t, name)
+	}
+	jobtest.Need(t, name+"."+s.mpi)
+	return name + "." + s.mpi
+}
+
 // env keeps the ranks on loopback and shared memory, and makes them yield while they wait.
 func (s stack) env(t *testing.T) []string {
 	env := append(jobtest.Env(), "XDG_CACHE_HOME="+scratch, "LEXFS_MPI_DEBUG=1", "UCX_TLS=self,sm", "HWLOC_COMPONENTS=-gl,-opencl,-pci",
 		"OMPI_ALLOW_RUN_AS_ROOT=1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1", "OMPI_MCA_orte_tmpdir_base="+t.TempDir())
+	if s.prefix != "" {
+		env = append(env, "PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe", "PRTE_MCA_prte_tmpdir_base="+t.TempDir())
+	}
 	mca := []string{"rmaps_base_oversubscribe=1", "hwloc_base_binding_policy=none", "mpi_yield_when_idle=1", "oob_tcp_if_include=lo",
 		"pml=ob1", "btl=self,vader", "io=" + s.io, "sharedfp=lockedfile"} // what OMPIO picks across real nodes
 	if s.plain {
@@ -105,9 +122,13 @@ func (s stack) env(t *testing.T) []string {
 // library builds the interposer as a user does.
 func (s stack) library(t *testing.T) string {
 	t.Helper()
-	jobtest.Need(t, "mpicc."+s.mpi)
-	return once(t, "interposer "+s.mpi, func() string {
-		cmd := jobtest.Command(t, "preload", "--mpicc", "mpicc."+s.mpi)
+	return interposerFor(t, s.tool(t, "mpicc"))
+}
+
+func interposerFor(t *testing.T, mpicc string) string {
+	t.Helper()
+	return once(t, "interposer "+mpicc, func() string {
+		cmd := jobtest.Command(t, "preload", "--mpicc", mpicc)
 		cmd.Env = append(cmd.Env, "XDG_CACHE_HOME="+scratch)
 		return strings.TrimSuffix(succeed(t, jobtest.Spawn(t, cmd).Wait()).Stdout, "\n")
 	})
@@ -118,20 +139,19 @@ func (s stack) compile(t *testing.T, source string, flags ...string) string {
 	t.Helper()
 	if strings.HasSuffix(source, ".F90") {
 		jobtest.Need(t, "gfortran")
-		return compile(t, "mpif90."+s.mpi, source, flags...)
+		return compile(t, s.tool(t, "mpif90"), source, flags...)
 	}
-	return compile(t, "mpicc."+s.mpi, source, flags...)
+	return compile(t, s.tool(t, "mpicc"), source, flags...)
 }
 
 // command runs ranks copies of a program. Rank r works in dirs[r % len(dirs)].
 func (s stack) command(t *testing.T, ranks int, dirs []string, program ...string) *exec.Cmd {
 	t.Helper()
-	jobtest.Need(t, "mpirun."+s.mpi)
 	var args []string
 	for rank := range ranks {
 		args = slices.Concat(args, []string{":", "-n", "1", "-wdir", dirs[rank%len(dirs)]}, program)
 	}
-	cmd := exec.Command("mpirun."+s.mpi, args[1:]...)
+	cmd := exec.Command(s.tool(t, "mpirun"), args[1:]...)
 	cmd.Env = s.env(t)
 	return cmd
 }
@@ -166,19 +186,24 @@ func compile(t *testing.T, cc, source string, flags ...string) string {
 	})
 }
 
-var built = struct {
+// A product is a file that is built when a test first needs it.
+type product struct {
 	sync.Mutex
-	paths map[string]string
-}{paths: map[string]string{}}
+	path string
+}
+
+var products sync.Map
 
 func once(t *testing.T, key string, build func() string) string {
 	t.Helper()
-	built.Lock()
-	defer built.Unlock()
-	if built.paths[key] == "" {
-		built.paths[key] = build()
+	entry, _ := products.LoadOrStore(key, new(product))
+	p := entry.(*product)
+	p.Lock()
+	defer p.Unlock()
+	if p.path == "" {
+		p.path = build()
 	}
-	return built.paths[key]
+	return p.path
 }
 
 // withoutRaceDetector prepares the daemons of a job that moves gigabytes, or whose memory is measured.

@@ -3,7 +3,9 @@
 #include "entry.h"
 
 #include <dlfcn.h>
+#include <limits.h>
 #include <link.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -30,79 +32,130 @@ void *next_symbol(const char *name) {
     if (!dl_iterate_phdr(name_nth, &o)) break;
     void *object = dlopen(o.name, RTLD_LAZY | RTLD_NOLOAD);
     if (!object) continue;
-    if (dlsym(object, "MPI_Init")) found = dlsym(object, name);
+    if (dlsym(object, "MPI_Comm_rank")) found = dlsym(object, name);
     if (!found) dlclose(object);
   }
   return found;
 }
 
+const char *object_of(void *address) {
+  Dl_info info;
+  return address && dladdr(address, &info) ? info.dli_fname : "";
+}
+
+#define COUNTED(X, call, flags) X(call, on_transfer, flags, NULL) X(call##_c, on_transfer, flags | LARGE, &call##_entry)
+
+#define TRANSFERS(X, verb, flags)                           \
+  COUNTED(X, File_##verb, flags)                            \
+  COUNTED(X, File_##verb##_at, flags | AT)                  \
+  COUNTED(X, File_##verb##_all, flags | ALL)                \
+  COUNTED(X, File_##verb##_at_all, flags | AT | ALL)
+
+#define SPLIT(X, call, flags) \
+  COUNTED(X, File_##call##_begin, flags | ALL | BEGIN) X(File_##call##_end, on_split_end, 0, NULL)
+
+/* The first two are here so that a program of another MPI hears of it as it starts. */
+#define ENTRIES(X)                                \
+  X(Init, NULL, 0, NULL)                          \
+  X(Init_thread, NULL, 0, NULL)                   \
+  X(File_open, on_open, 0, NULL)                  \
+  X(File_delete, on_delete, 0, NULL)              \
+  X(File_close, on_close, 0, NULL)                \
+  X(File_sync, on_sync, 0, NULL)                  \
+  X(File_preallocate, on_preallocate, 0, NULL)    \
+  X(File_get_amode, on_get_amode, 0, NULL)        \
+  X(File_set_view, on_set_view, 0, NULL)          \
+  X(File_set_info, on_set_info, 0, NULL)          \
+  X(File_seek, on_seek, 0, NULL)                  \
+  TRANSFERS(X, read, READ)                        \
+  TRANSFERS(X, write, WRITE)                      \
+  TRANSFERS(X, iread, READ | NONBLOCKING)         \
+  TRANSFERS(X, iwrite, WRITE | NONBLOCKING)       \
+  SPLIT(X, read_all, READ)                        \
+  SPLIT(X, read_at_all, READ | AT)                \
+  SPLIT(X, write_all, WRITE)                      \
+  SPLIT(X, write_at_all, WRITE | AT)
+
+/* The ways into an entry. The first two are also where each name begins in entry.name. */
+enum { PMPI_NAME, MPI_NAME, FROM_DARSHAN, WAYS };
+
 struct entry {
   const char *name; /* with its leading P */
   handler *handle;
   unsigned how;
+  struct entry *plain; /* for a large-count call, the one that takes an int */
+  mpi_function *from_darshan;
   /* Found at the first call. Threads that race store the same values. */
-  mpi_function *_Atomic next[2];
-  _Atomic bool ours[2];
+  mpi_function *_Atomic next[WAYS];
+  _Atomic bool ours[WAYS], resolved[WAYS];
 };
 
-enum { PMPI_NAME, MPI_NAME }; /* also where each begins in entry.name */
+static int enter(struct entry *e, int way, struct call c);
 
-static bool same_object(void *a, void *b) {
-  Dl_info x, y;
-  return a && b && dladdr(a, &x) && dladdr(b, &y) && x.dli_fbase == y.dli_fbase;
-}
-
-static void resolve(struct entry *e, int which) {
-  void *next = next_symbol(e->name + which);
-  if (!next) {
-    fprintf(stderr, "lexfs: %s was called, but no library of this program defines it\n", e->name + which);
-    abort();
+#define WAY(symbol, function, way)                                                  \
+  int symbol(word a, word b, word c, word d, word e, word f) {                      \
+    return enter(&function##_entry, way, (struct call){.arg = {a, b, c, d, e, f}}); \
   }
-  /* A profiler that defines the MPI_ name goes first, and comes back through the PMPI_ one. */
-  e->ours[which] = library_matches() && same_object(next, next_symbol(e->name));
-  e->next[which] = (mpi_function *)next;
+
+#define DEFINE(function, handler, flags, int_form)                                                    \
+  static mpi_function function##_from_darshan;                                                        \
+  static struct entry function##_entry = {.name = "PMPI_" #function, .handle = handler, .how = flags, \
+                                          .plain = int_form, .from_darshan = function##_from_darshan}; \
+  WAY(PMPI_##function, function, PMPI_NAME)                                                           \
+  WAY(MPI_##function, function, MPI_NAME)                                                             \
+  static WAY(function##_from_darshan, function, FROM_DARSHAN)
+ENTRIES(DEFINE)
+
+#define ADDRESS(function, handler, flags, int_form) &function##_entry,
+static struct entry *const entries[] = {ENTRIES(ADDRESS) NULL};
+
+/* Most profilers define the MPI_ names and call the PMPI_ ones, which leads them here. Darshan defines both,
+ * and if it is linked to the program it calls the library directly, through a variable for each function.
+ * Pointing those here lets it count a call before the interposer serves it. Any other such profiler would
+ * either miss the calls that are served or hide the rest, so then nothing is served. */
+static bool follow_profilers(void) {
+  mpi_function **variables[sizeof entries / sizeof *entries] = {NULL};
+  for (int i = 0; entries[i]; i++) {
+    char name[64];
+    void *next = dlsym(RTLD_NEXT, entries[i]->name);
+    if (!entries[i]->handle || !next || next == library_symbol(entries[i]->name)) continue;
+    snprintf(name, sizeof name, "__real_%s", entries[i]->name);
+    if ((variables[i] = dlsym(RTLD_NEXT, name))) continue;
+    if (first_rank())
+      fprintf(stderr, "lexfs: %s passes MPI-IO straight to the MPI library, so the interposer is not used; to have both, "
+                      "put that file first in LD_PRELOAD\n", object_of(next));
+    return false;
+  }
+  for (int i = 0; entries[i]; i++)
+    if (variables[i]) *variables[i] = entries[i]->from_darshan;
+  return true;
 }
 
-static int enter(struct entry *e, int which, struct call c) {
-  if (!e->next[which]) resolve(e, which);
-  c.library = e->next[which];
+static bool serving;
+
+static void start(void) { serving = library_bind() && follow_profilers(); }
+
+static void resolve(struct entry *e, int way) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, start);
+  void *next = way == FROM_DARSHAN ? library_symbol(e->name) : next_symbol(e->name + way);
+  /* A profiler goes first, and comes back by another way. */
+  e->ours[way] = serving && e->handle && strcmp(object_of(next), object_of(library_symbol(e->name))) == 0;
+  e->next[way] = (mpi_function *)next;
+  e->resolved[way] = true;
+}
+
+static int enter(struct entry *e, int way, struct call c) {
+  enum { ERR_COUNT = 2 }; /* MPI_ERR_COUNT in MPICH, in Open MPI and in the standard ABI */
+  if (!e->resolved[way]) resolve(e, way);
+  c.library = e->next[way];
   c.how = e->how;
-  return e->ours[which] ? e->handle(&c) : forward(&c);
-}
-
-#define EXPORT(symbol, entry, which)                                         \
-  int symbol(word a, word b, word c, word d, word e, word f) {               \
-    return enter(&entry, which, (struct call){.arg = {a, b, c, d, e, f}});   \
+  if (c.library) return e->ours[way] ? e->handle(&c) : forward(&c);
+  /* mpi4py uses a large-count call wherever it finds the name, though it may have found only this one. */
+  if (e->plain) {
+    word count = transfer_arguments(&c)[1];
+    return count < INT_MIN || count > INT_MAX ? ERR_COUNT : enter(e->plain, way, c);
   }
-
-#define ENTRY(call, handler, flags)                                                                    \
-  static struct entry call##_entry = {.name = "PMPI_File_" #call, .handle = handler, .how = flags};    \
-  EXPORT(PMPI_File_##call, call##_entry, PMPI_NAME)                                                    \
-  EXPORT(MPI_File_##call, call##_entry, MPI_NAME)
-
-#define COUNTED(call, handler, flags) ENTRY(call, handler, flags) ENTRY(call##_c, handler, (flags) | LARGE)
-
-ENTRY(open, on_open, 0)
-ENTRY(close, on_close, 0)
-ENTRY(sync, on_sync, 0)
-ENTRY(preallocate, on_preallocate, 0)
-ENTRY(set_view, on_set_view, 0)
-ENTRY(set_info, on_set_info, 0)
-ENTRY(seek, on_seek, 0)
-
-COUNTED(read, on_transfer, READ)
-COUNTED(read_at, on_transfer, READ | AT)
-COUNTED(read_all, on_transfer, READ | ALL)
-COUNTED(read_at_all, on_transfer, READ | AT | ALL)
-COUNTED(write, on_transfer, WRITE)
-COUNTED(write_at, on_transfer, WRITE | AT)
-COUNTED(write_all, on_transfer, WRITE | ALL)
-COUNTED(write_at_all, on_transfer, WRITE | AT | ALL)
-
-/* The library serves these, but they move the individual file pointer. */
-COUNTED(iread, on_library_transfer, 0)
-COUNTED(iread_all, on_library_transfer, 0)
-COUNTED(read_all_begin, on_library_transfer, 0)
-COUNTED(iwrite, on_library_transfer, 0)
-COUNTED(iwrite_all, on_library_transfer, 0)
-COUNTED(write_all_begin, on_library_transfer, 0)
+  fprintf(stderr, "lexfs: %s was called, but no library of this program defines it\n", e->name + (way == MPI_NAME));
+  abort();
+}

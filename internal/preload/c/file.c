@@ -1,12 +1,11 @@
 /* A file's life: open, sync and close, and the calls that change its view or pointer. */
 #define _GNU_SOURCE
 #include <errno.h>
-#include <fcntl.h>
+#include <limits.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
-#include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -29,10 +28,6 @@ static struct file *look_up(MPI_File handle, bool remove) {
 
 struct file *file_find(MPI_File handle) { return look_up(handle, false); }
 
-int64_t file_agree(struct file *f, int64_t value) {
-  return f->ranks == 1 || agree(f->comm, &value, 1, NULL) == MPI_SUCCESS ? value : MPI_ERR_OTHER;
-}
-
 int file_error(struct file *f, const char *what, int cause) {
   char host[256] = "";
   gethostname(host, sizeof host - 1);
@@ -53,43 +48,38 @@ int file_raise(struct file *f, int error) {
   return error;
 }
 
-/* opened_path returns the path that the library opened, or NULL if that is in doubt. ROMIO strips a prefix
- * such as "ufs:", and OMPIO takes it as part of the name. */
-static const char *opened_path(const char *name) {
-  static const char *const prefixes[] = {"ufs:", "nfs:", "lustre:", "gpfs:", "xfs:", "panfs:"};
-  for (size_t i = 0; i < sizeof prefixes / sizeof *prefixes; i++) {
-    size_t n = strlen(prefixes[i]);
-    if (strncasecmp(name, prefixes[i], n) != 0) continue;
-    if (access(name, F_OK) != 0) return name + n;
-    return access(name + n, F_OK) != 0 ? name : NULL;
-  }
-  return name;
+bool on_fuse(const char *path) {
+  struct statfs filesystem;
+  return statfs(path, &filesystem) == 0 && filesystem.f_type == FUSE_MAGIC;
 }
 
 static void discard(struct file *f) {
-  if (f->fd >= 0) close(f->fd);
+  descriptor_close(f);
   pthread_mutex_destroy(&f->lock);
   free(f->path);
+  free(f->absolute);
   free(f);
   door_hang_up();
 }
 
+static char *absolute_path(const char *path) {
+  char directory[PATH_MAX], *joined;
+  if (*path == '/' || !getcwd(directory, sizeof directory)) return strdup(path);
+  return asprintf(&joined, "%s/%s", directory, path) < 0 ? NULL : joined;
+}
+
 /* open_on_lexfs returns NULL for any other file, and does not open it unless it is on FUSE. */
-static struct file *open_on_lexfs(const char *name, int amode, int64_t *inode) {
+static struct file *open_on_lexfs(const char *name, int amode) {
   const char *path = opened_path(name);
-  struct statfs filesystem;
-  struct stat st;
-  if (!path || statfs(path, &filesystem) != 0 || filesystem.f_type != FUSE_MAGIC) return NULL;
-  struct file *f = malloc(sizeof *f);
+  struct file *f = path && on_fuse(path) ? malloc(sizeof *f) : NULL;
   if (!f) return NULL;
-  *f = (struct file){.amode = amode, .path = strdup(path), .pointer = -1, .lock = PTHREAD_MUTEX_INITIALIZER};
-  int flags = amode & MPI_MODE_RDONLY ? O_RDONLY : amode & MPI_MODE_WRONLY ? O_WRONLY : O_RDWR;
-  f->fd = TEMP_FAILURE_RETRY(open(path, flags | O_CLOEXEC));
-  if (!f->path || f->fd < 0 || !takes_views(f->fd) || fstat(f->fd, &st) != 0) {
+  *f = (struct file){.amode = amode, .path = strdup(path), .absolute = absolute_path(path), .fd = -1, .pointer = -1,
+                     .lock = PTHREAD_MUTEX_INITIALIZER};
+  if (!f->path || !f->absolute || !descriptor_hold(f)) {
     discard(f);
     return NULL;
   }
-  *inode = st.st_ino;
+  descriptor_release(f);
   return f;
 }
 
@@ -107,56 +97,71 @@ static int forward_without_sieving(struct call *c, int info_index) {
   return rc;
 }
 
-static const char LATE[] =
-    "lexfs: MPI_File_open is still waiting for other ranks. If some of them run without the interposer it will "
-    "wait for ever: every rank needs LD_PRELOAD (mpirun -x LD_PRELOAD), and every node must see that file\n";
-
-int on_open(struct call *c) {
-  MPI_Comm comm = (MPI_Comm)c->arg[0];
-  const char *name = (const char *)c->arg[1];
-  int amode = (int)c->arg[2], ranks = 0, rc = forward(c);
-  if (rc != MPI_SUCCESS || amode & MPI_MODE_SEQUENTIAL) return rc; /* that mode has only the shared pointer */
-
-  int64_t inode = 0;
-  struct file *f = open_on_lexfs(name, amode, &inode);
-  mpi.Comm_size(comm, &ranks);
-  int64_t vote[] = {f == NULL, inode, ~inode}; /* the largest complement gives the smallest inode number */
-  bool counted = ranks == 1 || agree(comm, vote, 3, LATE) == MPI_SUCCESS;
-  if (!counted || vote[0] || vote[1] != ~vote[2] || (ranks > 1 && mpi.Comm_dup(comm, &f->comm) != MPI_SUCCESS)) {
+/* adopt serves a file that the library has opened, if all ranks find the same one on lexfs. */
+static void adopt(MPI_File handle, MPI_Comm comm, const char *name, int amode) {
+  struct file *f = open_on_lexfs(name, amode);
+  int64_t inode = f ? f->inode : 0;
+  int64_t vote[] = {f == NULL, inode, ~inode, mpi.romio}; /* the largest complement gives the smallest inode number */
+  if (!agree_on_open(comm, vote, 4) || vote[0] || vote[1] != ~vote[2] || !channel_open(&f->channel, comm)) {
     explain(name, f ? "it is not the same lexfs file on every rank" : "it is not a lexfs file that takes views");
     if (f) discard(f);
-    return rc;
+    return;
   }
-  f->handle = *(MPI_File *)c->arg[4];
-  f->ranks = ranks;
+  f->handle = handle;
+  f->split_waits = vote[3];
   mpi.Comm_rank(comm, &f->rank);
 
   pthread_mutex_lock(&files_lock);
   f->next = files;
   files = f;
   pthread_mutex_unlock(&files_lock);
+}
+
+/* stripe has rank 0 make the file if there are striping hints, and tells every rank what came of it. A wrong
+ * communicator is left for the library to report. */
+static enum striping stripe(MPI_Comm comm, const char *name, MPI_Info info) {
+  int rank = 0, inter = 0;
+  if (!comm || comm == mpi.no_comm || mpi.Comm_test_inter(comm, &inter) != MPI_SUCCESS || inter) return NOT_STRIPED;
+  mpi.Comm_rank(comm, &rank);
+  int64_t outcome = rank == 0 ? create_striped(name, info) : NOT_STRIPED;
+  return agree_on_open(comm, &outcome, 1) ? outcome : NOT_STRIPED;
+}
+
+int on_open(struct call *c) {
+  MPI_Comm comm = (MPI_Comm)c->arg[0];
+  const char *name = (const char *)c->arg[1];
+  int amode = (int)c->arg[2];
+  MPI_File *handle = (MPI_File *)c->arg[4];
+  if (!name || !handle) return forward(c);
+
+  /* Every rank meets here whatever its mode, since ranks that disagree must get the library's error. */
+  bool creating = amode & MPI_MODE_CREATE && !(amode & MPI_MODE_RDONLY);
+  enum striping striping = stripe(comm, creating ? name : NULL, (MPI_Info)c->arg[3]);
+  if (striping == STRIPED) c->arg[2] = amode & ~MPI_MODE_EXCL; /* rank 0 has just made sure of that */
+  /* Only the library can call the handler for opens, so it is given a name that it cannot open. */
+  if (striping == REFUSED) c->arg[1] = (word) "/dev/null/striping refused";
+
+  int rc = forward_to_generic_driver(c, 1);
+  if (rc == MPI_SUCCESS && !(amode & MPI_MODE_SEQUENTIAL)) adopt(*handle, comm, name, amode); /* that mode has only the shared pointer */
   return rc;
 }
 
-/* ROMIO calls fsync only where it has written itself, so the interposer must. */
+int on_get_amode(struct call *c) {
+  struct file *f = file_find((MPI_File)c->arg[0]);
+  int rc = forward(c);
+  if (f && rc == MPI_SUCCESS) *(int *)c->arg[1] |= f->amode & MPI_MODE_EXCL;
+  return rc;
+}
+
+/* ROMIO calls fsync only where it has written itself, so the interposer must. It waits for no other rank,
+ * because ROMIO does not, and programs call this from one rank alone. */
 int on_sync(struct call *c) {
   struct file *f = file_find((MPI_File)c->arg[0]);
-  if (!f) return forward(c);
-  pthread_mutex_lock(&f->lock);
-  bool unsynced = f->unsynced;
-  f->unsynced = false;
-  pthread_mutex_unlock(&f->lock);
-
-  int error = MPI_SUCCESS;
-  if (file_agree(f, unsynced)) { /* waiting for all also keeps half-filled extents from being flushed */
-    if (unsynced && TEMP_FAILURE_RETRY(fsync(f->fd)) != 0) error = file_error(f, "sync", errno);
-    error = file_agree(f, error);
-  }
-  if (error == MPI_SUCCESS) return forward(c);
-  pthread_mutex_lock(&f->lock);
+  int rc = forward(c), cause = f && atomic_exchange(&f->unsynced, false) ? descriptor_sync(f) : 0;
+  if (!cause) return rc;
   f->unsynced = true;
-  pthread_mutex_unlock(&f->lock);
-  return file_raise(f, error);
+  int error = file_error(f, "sync", cause);
+  return rc != MPI_SUCCESS ? rc : file_raise(f, error);
 }
 
 /* The library reserves space by writing zeros. Under session consistency those must have arrived before
@@ -165,7 +170,7 @@ int on_preallocate(struct call *c) {
   struct file *f = file_find((MPI_File)c->arg[0]);
   int rc = forward(c);
   if (!f) return rc;
-  int error = file_agree(f, TEMP_FAILURE_RETRY(fsync(f->fd)) == 0 ? MPI_SUCCESS : file_error(f, "preallocate", errno));
+  int cause = descriptor_sync(f), error = agree(&f->channel, cause ? file_error(f, "preallocate", cause) : MPI_SUCCESS);
   return rc != MPI_SUCCESS ? rc : file_raise(f, error);
 }
 
@@ -176,16 +181,15 @@ int on_close(struct call *c) {
   if (!f) return forward(c);
   if (debugging())
     fprintf(stderr, "lexfs: %s: rank %d: %ld calls served, %ld left to the MPI library\n", f->path, f->rank, f->served, f->left);
-  int error = file_agree(f, close(f->fd) == 0 ? MPI_SUCCESS : file_error(f, "close", errno));
-  f->fd = -1;
-  if (f->ranks > 1) mpi.Comm_free(&f->comm);
+  int cause = descriptor_close(f), error = agree(&f->channel, cause ? file_error(f, "close", cause) : MPI_SUCCESS);
+  channel_close(&f->channel);
   file_raise(f, error);
   discard(f);
   int rc = forward(c);
   return error != MPI_SUCCESS ? error : rc;
 }
 
-static void set_pointer(struct file *f, int64_t pointer) {
+void file_set_pointer(struct file *f, int64_t pointer) {
   pthread_mutex_lock(&f->lock);
   f->pointer = pointer;
   pthread_mutex_unlock(&f->lock);
@@ -209,15 +213,6 @@ int on_set_info(struct call *c) {
 int on_seek(struct call *c) {
   struct file *f = file_find((MPI_File)c->arg[0]);
   int rc = forward(c);
-  if (f) set_pointer(f, rc == MPI_SUCCESS && (int)c->arg[2] == MPI_SEEK_SET ? c->arg[1] : -1);
-  return rc;
-}
-
-int on_library_transfer(struct call *c) {
-  int rc = forward(c);
-  struct file *f = file_find((MPI_File)c->arg[0]);
-  if (!f) return rc;
-  f->left++;
-  if (!(c->how & AT)) set_pointer(f, -1);
+  if (f) file_set_pointer(f, rc == MPI_SUCCESS && (int)c->arg[2] == MPI_SEEK_SET ? c->arg[1] : -1);
   return rc;
 }

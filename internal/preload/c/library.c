@@ -1,20 +1,34 @@
-/* Binding to the process's MPI library, and agreement among ranks. */
+/* Binding to the process's MPI library. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
+#include <string.h>
 
 #include "interposer.h"
 
 struct library mpi;
 
-static const char *const built_for[] = {
-#include "built_for.h"
+/* The compiler's path, and then the libraries that it links. */
+static const char *const built_with[] = {
+#include "built_with.h"
 };
 
+#define QUOTE(x) #x
+#define TEXT(x) QUOTE(x)
+#if defined(OPEN_MPI)
+#define BUILT_FOR "Open MPI " TEXT(OMPI_MAJOR_VERSION) "." TEXT(OMPI_MINOR_VERSION) "." TEXT(OMPI_RELEASE_VERSION)
+#elif defined(I_MPI_VERSION)
+#define BUILT_FOR "Intel MPI " I_MPI_VERSION
+#elif defined(CRAY_MPICH_VERSION)
+#define BUILT_FOR "Cray MPICH " TEXT(CRAY_MPICH_VERSION)
+#elif defined(MPICH_VERSION)
+#define BUILT_FOR "MPICH " MPICH_VERSION
+#else
+#define BUILT_FOR "an implementation of MPI " TEXT(MPI_VERSION) "." TEXT(MPI_SUBVERSION)
+#endif
+
 static void *library;
-static bool matches;
 
 bool debugging(void) {
   const char *value = getenv("LEXFS_MPI_DEBUG");
@@ -35,55 +49,72 @@ static void *variable(const char *name) {
 #define OMPI_PREDEFINED_GLOBAL(type, global) ((type)variable(#global))
 #endif
 
-static void bind_library(void) {
-  const char *witness = "PMPI_Type_get_contents";
-  void *in_use = next_symbol(witness);
-  for (size_t i = 0; in_use && !matches && i < sizeof built_for / sizeof *built_for; i++) {
-    library = dlopen(built_for[i], RTLD_LAZY | RTLD_NOLOAD);
-    matches = library && dlsym(library, witness) == in_use;
+bool first_rank(void) {
+  /* An MPI's own launcher comes first, since under Slurm its ranks inherit the numbers of its daemons. */
+  static const char *const names[] = {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK", "PALS_RANKID", "FLUX_TASK_RANK", "SLURM_PROCID"};
+  for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+    const char *rank = getenv(names[i]);
+    if (rank) return strcmp(rank, "0") == 0;
   }
+  return true;
+}
+
+/* The call for the version takes no handle and works before MPI_Init, so it is safe with any MPI. */
+static void report_other_mpi(const char *path) {
+  static char version[1 << 16];
+  int length, (*get_version)(char *, int *) = (int (*)(char *, int *))next_symbol("PMPI_Get_library_version");
+  if (get_version) get_version(version, &length);
+  version[strcspn(version, ",\n")] = 0;
+  char *end = version;
+  for (const char *c = version; *c; c++)
+    if (!strchr(" \t", *c) || !strchr(" \t", c[1])) *end++ = *c == '\t' ? ' ' : *c;
+  *end = 0;
+  fprintf(stderr, "lexfs: the interposer was built for another MPI, and is not used: this program runs %s (%s), but %s compiles "
+                  "for " BUILT_FOR ". Name the program's own compiler with --mpicc\n", version, path, built_with[0]);
+}
+
+static bool built_for(void *object) {
+  bool found = false;
+  for (size_t i = 1; !found && i < sizeof built_with / sizeof *built_with; i++) {
+    void *linked = dlopen(built_with[i], RTLD_LAZY | RTLD_NOLOAD);
+    found = linked == object;
+    if (linked) dlclose(linked);
+  }
+  return found;
+}
+
+bool library_bind(void) {
+  const char *path = object_of(next_symbol("PMPI_Type_get_contents")); /* a name that no profiler defines */
+  if (!*path) return false;
+  library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
+  bool matches = library && built_for(library);
 #define X(name) matches = matches && (mpi.name = (__typeof__(mpi.name))dlsym(library, "PMPI_" #name));
   MPI_FUNCTIONS(X)
 #undef X
   if (!matches) {
-    explain("every file", "the interposer was built for another MPI");
-    return;
+    if (first_rank()) report_other_mpi(path);
+    return false;
   }
   mpi.byte = MPI_BYTE;
   mpi.int64 = MPI_INT64_T;
   mpi.no_type = MPI_DATATYPE_NULL;
   mpi.max = MPI_MAX;
   mpi.no_info = MPI_INFO_NULL;
+  mpi.no_comm = MPI_COMM_NULL;
+#ifdef OPEN_MPI
+  const char *io = getenv("OMPI_MCA_io"); /* mpirun's --mca sets it too */
+  mpi.romio = io && (*io == '^' ? strstr(io, "ompio") != NULL : strstr(io, "romio") && !strstr(io, "ompio"));
+#else
+  mpi.romio = true;
+#endif
+  return true;
 }
 
-bool library_matches(void) {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, bind_library);
-  return matches;
-}
+void *library_symbol(const char *name) { return dlsym(library, name); }
 
-static const int64_t SPIN_NS = 200000, LONGEST_NAP_NS = 1000000, LATE_NS = 30000000000;
-
-static int64_t now(void) {
-  struct timespec t;
-  clock_gettime(CLOCK_MONOTONIC, &t);
-  return t.tv_sec * 1000000000LL + t.tv_nsec;
-}
-
-/* MPI's own waits spin, which would take the cores that the daemon needs to serve the slower ranks. So this
- * naps, for a small part of the time that it has already waited. */
-int agree(MPI_Comm comm, int64_t *values, int n, const char *late_warning) {
-  MPI_Request request;
-  int done = 0, rc = mpi.Iallreduce(MPI_IN_PLACE, values, n, mpi.int64, mpi.max, comm, &request);
-  int64_t start = now();
-  while (rc == MPI_SUCCESS && (rc = mpi.Test(&request, &done, MPI_STATUS_IGNORE)) == MPI_SUCCESS && !done) {
-    int64_t waited = now() - start, nap = waited / 16;
-    if (waited < SPIN_NS) continue;
-    nanosleep(&(struct timespec){.tv_nsec = nap < LONGEST_NAP_NS ? nap : LONGEST_NAP_NS}, NULL);
-    if (late_warning && waited > LATE_NS) {
-      fputs(late_warning, stderr);
-      late_warning = NULL;
-    }
-  }
-  return rc;
+mpi_function *library_transfer(unsigned how) {
+  char name[64];
+  snprintf(name, sizeof name, "PMPI_File_%s%s%s%s%s", how & NONBLOCKING ? "i" : "", how & WRITE ? "write" : "read",
+           how & AT ? "_at" : "", how & ALL ? "_all" : "", how & LARGE ? "_c" : "");
+  return (mpi_function *)library_symbol(name);
 }

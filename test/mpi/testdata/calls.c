@@ -60,14 +60,132 @@ static void nonblocking(MPI_File f) {
   CHECK(memcmp(got, data, 4 * 70) == 0);
 }
 
-/* The library serves half of the ranks while the interposer serves their neighbours. */
-static void mixed(MPI_File f) {
+/* Open MPI's ROMIO lacks the nonblocking collective calls, so there the library alone makes independent ones. */
+#ifdef OPEN_MPI
+#define ALL(call) (ompio() || interposed() ? MPI_File_##call##_all : MPI_File_##call)
+#else
+#define ALL(call) MPI_File_##call##_all
+#endif
+
+/* Several requests are outstanding together. */
+static void requests(MPI_File f) {
+  MPI_Request r[4];
+  MPI_Status all[4];
+  int count, done = 0;
+  interleave(f, 7);
+  OK(ALL(iwrite)(f, data, 14, MPI_INT, &r[0]));
+  OK(ALL(iwrite_at)(f, 14, data + 14, 21, MPI_INT, &r[1]));
+  OK(MPI_File_iwrite_at(f, 35, data + 35, 35, MPI_INT, &r[2]));
+  OK(MPI_Waitall(3, r, MPI_STATUSES_IGNORE));
+  settle(f);
+  interleave(f, 7);
+  OK(MPI_File_iread(f, got, 7, MPI_INT, &r[0]));
+  OK(ALL(iread)(f, got + 7, 14, MPI_INT, &r[1]));
+  OK(MPI_File_iread_at(f, 21, got + 21, 21, MPI_INT, &r[2]));
+  OK(ALL(iread_at)(f, 42, got + 42, 28, MPI_INT, &r[3]));
+  while (!done) OK(MPI_Testall(4, r, &done, all));
+  for (int i = 0; i < 4; i += 2) MPI_Get_count(&all[i], MPI_INT, &count), CHECK(count == 7 * (i + 1));
+  CHECK(memcmp(got, data, 4 * 70) == 0 && r[3] == MPI_REQUEST_NULL);
+}
+
+static void split(MPI_File f) {
+  interleave(f, 7);
+  OK(MPI_File_write_all_begin(f, data, 21, MPI_INT));
+  CHECK(MPI_File_write_all_begin(f, data, 21, MPI_INT) != MPI_SUCCESS);
+  observe(f, MPI_File_write_all_end(f, data, &status));
+  OK(MPI_File_write_at_all_begin(f, 21, data + 21, 49, MPI_INT));
+  observe(f, MPI_File_write_at_all_end(f, data + 21, &status));
+  settle(f);
+  interleave(f, 7);
+  OK(MPI_File_read_at_all_begin(f, 30, got + 30, 40, MPI_INT));
+  observe(f, MPI_File_read_at_all_end(f, got + 30, &status));
+  OK(MPI_File_read_all_begin(f, got, 30, MPI_INT));
+  observe(f, MPI_File_read_all_end(f, got, &status));
+  CHECK(memcmp(got, data, 4 * 70) == 0);
+}
+
+/* Between these two calls the ranks run one at a time, so a call that waits for another rank hangs. */
+static void await_turn(void) {
+  if (rank > 0) MPI_Recv(NULL, 0, MPI_INT, rank - 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+}
+
+static void pass_turn(void) {
+  if (rank + 1 < ranks) MPI_Send(NULL, 0, MPI_INT, rank + 1, 0, MPI_COMM_WORLD);
+}
+
+/* The interposer may wait for other ranks only where the library does, whatever the standard allows. */
+static void alone(MPI_File f) {
+  MPI_Request request;
+  interleave(f, 7);
+  await_turn();
+  OK(ALL(iwrite)(f, data, 21, MPI_INT, &request));
+  pass_turn();
+  OK(MPI_Wait(&request, MPI_STATUS_IGNORE));
+  if (ompio()) await_turn();
+  OK(MPI_File_write_all_begin(f, data + 21, 21, MPI_INT));
+  if (ompio()) pass_turn();
+  OK(MPI_File_write_all_end(f, data + 21, MPI_STATUS_IGNORE));
+  if (rank == 1 || ompio()) OK(MPI_File_sync(f));
+  MPI_Barrier(MPI_COMM_WORLD);
+}
+
+static long write_calls(void) {
+  long n = -1;
+  char line[128];
+  FILE *io = fopen("/proc/self/io", "r");
+  while (io && fgets(line, sizeof line, io)) sscanf(line, "syscw: %ld", &n);
+  if (io) fclose(io);
+  return n;
+}
+
+static void strided(MPI_File f) {
   MPI_Request request;
   interleave(f, 1);
-  for (int at = 0; at < N; at += 10) {
+  long before = write_calls();
+  OK(MPI_File_iwrite_at(f, 0, data, N, MPI_INT, &request));
+  OK(MPI_Wait(&request, &status));
+  CHECK(!interposed() || write_calls() - before < N / 20);
+}
+
+/* Reads into memory with gaps meet the end of the file, on all ranks and then on the last alone. */
+static void short_reads(MPI_File f) {
+  MPI_Datatype gaps, shifted;
+  MPI_Info defaults; /* the counts depend on these, which the run with the library alone turns off */
+  MPI_Info_create(&defaults);
+  MPI_Info_set(defaults, "romio_cb_read", "automatic");
+  MPI_Info_set(defaults, "romio_ds_read", "automatic");
+  OK(MPI_File_set_info(f, defaults));
+  MPI_Type_vector(20, 1, 2, MPI_INT, &gaps);
+  MPI_Type_indexed(1, (int[]){20}, (int[]){3}, MPI_INT, &shifted);
+  gaps = committed(gaps), shifted = committed(shifted);
+  interleave(f, 2);
+  OK(MPI_File_write_at_all(f, 0, data, rank + 1 < ranks ? 30 : 28, MPI_INT, &status));
+  settle(f);
+  OK(MPI_File_seek(f, 16, MPI_SEEK_SET));
+  observe(f, MPI_File_read_all(f, got, 1, gaps, &status));
+  CHECK(got[0] == data[16] && got[1] == 0 && got[22] == data[27]);
+  observe(f, MPI_File_read_at_all(f, 10, got, 1, gaps, &status));
+  observe(f, MPI_File_read_at(f, 20, got, 1, gaps, &status));
+  observe(f, MPI_File_read_at(f, 20, got, 1, shifted, &status));
+}
+
+/* too_deep returns MPI_INT in so many wrappings that the interposer gives up on it. */
+static MPI_Datatype too_deep(void) {
+  MPI_Datatype type = MPI_INT;
+  for (int i = 0; i < 200; i++) MPI_Type_contiguous(1, type, &type), type = committed(type);
+  return type;
+}
+
+/* The library serves half of the ranks while the interposer serves their neighbours. */
+static void mixed(MPI_File f) {
+  MPI_Datatype type = rank % 2 ? MPI_INT : too_deep();
+  MPI_Request request;
+  interleave(f, 1);
+  for (int at = 0; at < N; at += 20) {
     MPI_Barrier(MPI_COMM_WORLD);
-    if (rank % 2) OK(MPI_File_write_at(f, at, data + at, 10, MPI_INT, &status));
-    else OK(MPI_File_iwrite_at(f, at, data + at, 10, MPI_INT, &request)), OK(MPI_Wait(&request, &status));
+    OK(MPI_File_write_at(f, at, data + at, 10, type, &status));
+    OK(ALL(iwrite_at)(f, at + 10, data + at + 10, 10, type, &request));
+    OK(MPI_Wait(&request, &status));
   }
 }
 
@@ -146,11 +264,12 @@ static void irregular(MPI_File f) {
 
 /* Only one rank has a type that the interposer gives up on. */
 static void deep(MPI_File f) {
-  MPI_Datatype type = MPI_INT;
-  for (int i = 0; rank == 1 && i < 200; i++) MPI_Type_contiguous(1, type, &type), type = committed(type);
+  MPI_Datatype type = rank == 1 ? too_deep() : MPI_INT;
   interleave(f, 7);
   observe(f, MPI_File_write_all(f, data, 21, type, &status));
-  observe(f, MPI_File_write_all(f, data + 21, 21, MPI_INT, &status));
+  OK(MPI_File_write_all_begin(f, data + 21, 21, type));
+  observe(f, MPI_File_write_all_end(f, data + 21, &status));
+  observe(f, MPI_File_write_all(f, data + 42, 21, MPI_INT, &status));
 }
 
 /* Only one rank has a view that repeats bytes, which the daemon does not take. Nor does Open MPI. */
@@ -187,7 +306,9 @@ static void handle(MPI_File *f, int *code, ...) { handled = f ? class_of(*code) 
 
 static void refused(int code) {
   NOTE("class %d, handler %d", class_of(code), handled);
+#if MPICH_NUMVERSION < 50000000 /* MPICH 5 does not refuse them all */
   CHECK(code != MPI_SUCCESS);
+#endif
   handled = 0;
 }
 
@@ -239,6 +360,7 @@ int main(int argc, char **argv) {
   for (int i = 0; i < N; i++) data[i] = 1000 * (rank + 1) + i;
   PLAY(pointers, 0), PLAY(nonblocking, 0), PLAY(ends, 1), PLAY(statuses, 0), PLAY(empty, 0), PLAY(addresses, 0);
   PLAY(mixed, 0), PLAY(deep, 0), PLAY(overlap, 1), PLAY(external32, 0), PLAY(atomic, 0);
+  PLAY(requests, 0), PLAY(split, 0), PLAY(alone, 0), PLAY(strided, 0), PLAY(short_reads, 0);
   PLAY(irregular, 0), PLAY(mistakes, 1), PLAY(several, 1);
   return end();
 }

@@ -21,9 +21,14 @@ static inline void fail(int line, const char *what) {
   exit(1);
 }
 
+static inline int interposed(void) { return getenv("LD_PRELOAD") && strstr(getenv("LD_PRELOAD"), "liblexfs"); }
+static inline int ompio(void) { return getenv("OMPI_MCA_io") && strcmp(getenv("OMPI_MCA_io"), "ompio") == 0; }
+
 static inline void begin(void) {
   char name[32];
-  MPI_Init(NULL, NULL);
+  int started;
+  MPI_Initialized(&started);
+  if (!started) MPI_Init(NULL, NULL);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   MPI_Comm_size(MPI_COMM_WORLD, &ranks);
   snprintf(name, sizeof name, "notes.%d", rank);
