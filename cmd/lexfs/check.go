@@ -11,6 +11,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/check"
+	"github.com/lexfs/lexfs/internal/checkpoint/rules"
 	"github.com/lexfs/lexfs/internal/daemon"
 	"github.com/lexfs/lexfs/internal/mounts"
 	"github.com/lexfs/lexfs/internal/printable"
@@ -20,9 +21,9 @@ func init() { commands = append(commands, newCheck) }
 
 func newCheck() *cobra.Command {
 	var (
-		o      check.Options
-		latest string
-		asJSON bool
+		o                 check.Options
+		latest, rulesFile string
+		asJSON            bool
 	)
 	cmd := &cobra.Command{
 		Use:   "check PATH...",
@@ -36,7 +37,9 @@ func newCheck() *cobra.Command {
   corrupt      its size or checksum is not its description's           status 1
   unreadable   this user, or this version of lexfs, cannot check it    status 3
 
-With --latest, print only the path of the newest good file that matches, or exit with status 1.`,
+With --latest, print only the path of the newest good file that matches, or exit with status 1.
+A glob that ends in / matches directories. One is good if all of its files are, and it has no fewer than
+the one before it.`,
 		Example: "  lexfs check /scratch/run\n  restart=$(lexfs check /scratch/run --latest 'ckpt.*.lat')",
 		Args: func(cmd *cobra.Command, args []string) error {
 			if cmd.Flags().Changed("latest") {
@@ -45,6 +48,13 @@ With --latest, print only the path of the newest good file that matches, or exit
 			return cobra.MinimumNArgs(1)(cmd, args)
 		},
 		RunE: func(cmd *cobra.Command, args []string) error {
+			var known *rules.Rules
+			if rulesFile != "" {
+				var err error
+				if known, err = rules.Load(rulesFile); err != nil {
+					return err
+				}
+			}
 			progress := newProgressLine(cmd, "checked")
 			o.Progress, o.Log, o.Ask = progress.update, logger(cmd), daemon.Check
 			places := args
@@ -64,19 +74,20 @@ With --latest, print only the path of the newest good file that matches, or exit
 			var err error
 			wantLatest := cmd.Flags().Changed("latest")
 			if wantLatest {
-				if result.Files, err = check.Latest(latest, args, o); err == nil {
-					result.Latest = result.Files[len(result.Files)-1].Path
-				}
+				result.Latest, result.Files, err = check.Latest(latest, args, o)
 			} else if result.Files, err = check.Paths(args, o); err == nil {
 				err = check.Err(result.Files)
 			}
 			progress.erase()
 			switch {
 			case asJSON:
+				for i := 0; known != nil && i < len(result.Files); i++ {
+					result.Files[i].Values = known.Values(result.Files[i].Path)
+				}
 				result.OK, result.Files = err == nil, append([]check.File{}, result.Files...)
 				return cmp.Or(printJSON(cmd, result), err)
 			case wantLatest:
-				return cmp.Or(printLatest(cmd, result.Files), err)
+				return cmp.Or(printLatest(cmd.OutOrStdout(), result.Latest), err)
 			}
 			return cmp.Or(printVerdicts(cmd.OutOrStdout(), result.Files), err)
 		},
@@ -84,28 +95,22 @@ With --latest, print only the path of the newest good file that matches, or exit
 	flags := cmd.Flags()
 	flags.StringVar(&o.State, "state", "", "the `directory` that the job was given as --state")
 	allowEnv(flags)
-	flags.StringVar(&latest, "latest", "", "print the newest good file that matches this `glob`")
+	flags.StringVar(&latest, "latest", "", "print the newest good file that matches this `glob`, or directory if it ends in /")
+	flags.StringVar(&rulesFile, "rules", "", "with --json, give the values of each name's placeholders in this rules `file`")
 	flags.BoolVar(&asJSON, "json", false, "print one JSON object")
 	return cmd
 }
 
-func printLatest(cmd *cobra.Command, files []check.File) error {
-	log := logger(cmd)
-	for _, f := range files {
-		if f.Status == check.Unverified {
-			log.Warn().Str("file", f.Path).Msg("the newest good file has no checksum, so it is unverified")
-		}
-		if f.Status.Good() {
-			path := f.Path // a script needs the name as it is
-			if out, ok := cmd.OutOrStdout().(*os.File); ok && term.IsTerminal(int(out.Fd())) {
-				path = printable.Name(path)
-			}
-			_, err := fmt.Fprintln(cmd.OutOrStdout(), path)
-			return err
-		}
-		log.Warn().Str("file", f.Path).Str("status", string(f.Status)).Str("reason", f.Reason).Msg("passed over")
+func printLatest(out io.Writer, path string) error {
+	if path == "" {
+		return nil
 	}
-	return nil
+	// A script needs the name as it is.
+	if f, ok := out.(*os.File); ok && term.IsTerminal(int(f.Fd())) {
+		path = printable.Name(path)
+	}
+	_, err := fmt.Fprintln(out, path)
+	return err
 }
 
 func printVerdicts(out io.Writer, files []check.File) error {

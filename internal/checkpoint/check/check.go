@@ -48,6 +48,7 @@ type File struct {
 	Bytes    int64                 `json:"bytes"`
 	Modified time.Time             `json:"modified,omitzero"`
 	Checksum *description.Checksum `json:"scidac,omitempty"` // of the bytes that are there
+	Values   map[string]string     `json:"values,omitzero"`  // of the placeholders in its name
 }
 
 // Options says where to look for records.
@@ -81,7 +82,11 @@ func Paths(paths []string, o Options) ([]File, error) {
 	if len(found) == 0 {
 		o.Log.Warn().Strs("paths", paths).Msg("there are no files to check")
 	}
-	meter := meter{report: o.Progress}
+	return c.settleAll(found)
+}
+
+func (c *checker) settleAll(found []finding) ([]File, error) {
+	meter := meter{report: c.Progress}
 	for _, f := range found {
 		meter.total += f.payload()
 	}
@@ -94,7 +99,7 @@ func Paths(paths []string, o Options) ([]File, error) {
 			return err
 		})
 	}
-	err = readers.Wait()
+	err := readers.Wait()
 	return slices.DeleteFunc(files, func(f File) bool { return f.Status == "" }), err
 }
 

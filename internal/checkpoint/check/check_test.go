@@ -135,7 +135,7 @@ func TestCheckpoints(t *testing.T) {
 	if f := j.expect(Options{}, "c.3", map[string]Status{"c.3": Incomplete})["c.3"]; !strings.Contains(f.Reason, next) {
 		t.Errorf("%q does not say where the bytes are", f.Reason)
 	}
-	if files, err := Latest("*", []string{top}, Options{}); err != nil || len(files) != 1 || filepath.Base(files[0].Path) != "c.2" {
+	if _, files, err := Latest("*", []string{top}, Options{}); err != nil || len(files) != 1 || filepath.Base(files[0].Path) != "c.2" {
 		t.Errorf("the latest is %+v, %v", files, err)
 	}
 }

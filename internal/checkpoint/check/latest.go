@@ -12,46 +12,56 @@ import (
 	"github.com/lexfs/lexfs/internal/glob"
 )
 
-// Latest checks the files that match a glob, newest first, until one is good. It returns those that it
-// checked, so without an error the last is the answer.
+// Latest returns the newest good file that matches a glob, or with a final slash the newest good directory.
+// It checks them newest first, logs those that it passes over, and returns the verdicts on the files too.
 //
 // The glob is relative to each directory in paths, or failing that to the working directory. Any file in
 // paths is a candidate too, which is what a glob without quotes comes to.
-func Latest(pattern string, paths []string, o Options) ([]File, error) {
+func Latest(pattern string, paths []string, o Options) (latest string, files []File, err error) {
 	c, err := newChecker(o)
 	if err != nil {
-		return nil, err
+		return "", nil, err
 	}
 	candidates, err := expand(pattern, paths)
 	if err != nil {
-		return nil, err
+		return "", nil, err
+	}
+	if strings.HasSuffix(pattern, "/") {
+		return c.latestDirectory(pattern, candidates)
 	}
 	found, _, err := c.find(candidates)
 	if err != nil {
-		return nil, err
+		return "", nil, err
 	}
 	slices.SortFunc(found, newer)
-	var files []File
 	for _, f := range found {
 		verdict, err := c.settle(f, &meter{report: o.Progress, total: f.payload()})
 		if err != nil {
-			return files, err
+			return "", files, err
 		}
-		if verdict.Status != "" {
-			files = append(files, verdict)
+		if verdict.Status == "" {
+			continue
+		}
+		if files = append(files, verdict); verdict.Status == Unverified {
+			o.Log.Warn().Str("file", verdict.Path).Msg("the newest good file has no checksum, so it is unverified")
 		}
 		if verdict.Status.Good() {
-			return files, nil
+			return verdict.Path, files, nil
 		}
+		o.Log.Warn().Str("file", verdict.Path).Str("status", string(verdict.Status)).Str("reason", verdict.Reason).Msg("passed over")
 	}
 	if len(files) == 0 {
-		return nil, exit.Errorf(exit.Data, "no file matches %q", pattern)
+		return "", nil, exit.Errorf(exit.Data, "no file matches %q", pattern)
 	}
-	return files, exit.Errorf(exit.Data, "none of the %d files that match %q can be trusted", len(files), pattern)
+	return "", files, exit.Errorf(exit.Data, "none of the %d files that match %q can be trusted", len(files), pattern)
 }
 
 func expand(pattern string, paths []string) (candidates []string, err error) {
-	options := []doublestar.GlobOption{doublestar.WithFilesOnly(), doublestar.WithFailOnIOErrors()}
+	options := []doublestar.GlobOption{doublestar.WithFailOnIOErrors()}
+	wantDirs := strings.HasSuffix(pattern, "/")
+	if !wantDirs {
+		options = append(options, doublestar.WithFilesOnly())
+	}
 	if _, err := glob.Check(pattern); err != nil {
 		return nil, exit.Errorf(exit.Usage, "--latest: %w", err)
 	}
@@ -74,7 +84,7 @@ func expand(pattern string, paths []string) (candidates []string, err error) {
 		}
 	}
 	if !inDirs {
-		names, err := doublestar.FilepathGlob(pattern, options...)
+		names, err := doublestar.FilepathGlob(strings.TrimRight(pattern, "/"), options...)
 		if err != nil {
 			return nil, unreachable(err)
 		}
@@ -86,7 +96,14 @@ func expand(pattern string, paths []string) (candidates []string, err error) {
 	}
 	slices.Sort(candidates)
 	return slices.DeleteFunc(slices.Compact(candidates), func(name string) bool {
-		return strings.HasPrefix(filepath.Base(name), hiddenPrefix)
+		if strings.HasPrefix(filepath.Base(name), hiddenPrefix) {
+			return true
+		}
+		if !wantDirs {
+			return false
+		}
+		info, err := os.Stat(name)
+		return err != nil || !info.IsDir()
 	}), nil
 }
 

@@ -231,7 +231,7 @@ func (j *join) gather(w *window, s share, f *os.File, base int64) error {
 			return err
 		}
 		if err := s.Write(off, p, sink); err != nil {
-			return err
+			return cmp.Or(bad, err) // a wrong marker explains why copies differ
 		}
 	}
 	return bad

@@ -3,14 +3,15 @@ package description
 import (
 	"bytes"
 	"errors"
+	"fmt"
 	"os"
 	"reflect"
 	"strings"
 	"testing"
 )
 
-func sample(t testing.TB) []byte {
-	text, err := os.ReadFile("testdata/version1.json")
+func sample(t testing.TB, version int) []byte {
+	text, err := os.ReadFile(fmt.Sprintf("testdata/version%d.json", version))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -30,17 +31,39 @@ func TestVersion1StaysReadable(t *testing.T) {
 		Grid: []int64{2, 1, 1}, RankOrder: C, Cuts: [][]int64{{2, 4}, {5}, {4}},
 		Prefixes: [][]byte{[]byte("rank0"), []byte("rank1")},
 	}
-	got, err := Parse(sample(t))
+	got, err := Parse(sample(t, 1))
 	if err != nil || !reflect.DeepEqual(got, want) || got.Size() != 13+960 {
 		t.Fatalf("got %+v, %v; want %+v", got, err, want)
 	}
-	if text, err := want.Encode(); err != nil || !bytes.Equal(text, sample(t)) {
+	if text, err := want.Encode(); err != nil || !bytes.Equal(text, sample(t, 1)) {
 		t.Fatalf("encoded as %s, %v", text, err)
 	}
 }
 
+func TestVersion2StaysReadable(t *testing.T) {
+	file := make([]byte, 13+960+8)
+	for i := range file {
+		file[i] = byte(i*7 + i/251)
+	}
+	d, err := Parse(sample(t, 2))
+	if err != nil || d.Size() != int64(len(file)) {
+		t.Fatalf("got %+v, %v", d, err)
+	}
+	if sums, err := SumParts(bytes.NewReader(file), d); err != nil || d.CheckSums(sums) != nil {
+		t.Errorf("the sums are %v, %v; want those of %+v", sums, err, d.Parts)
+	}
+	if text, err := d.Encode(); err != nil || !bytes.Equal(text, sample(t, 2)) {
+		t.Errorf("encoded as %s, %v", text, err)
+	}
+	for from, to := range map[string]string{"973": "972", ">f4": "c16", `"parts"`: `"other"`, `"version": 2`: `"version": 1`, `"order"`: `"header": "npy", "order"`, `"suma": "`: `"suma": "0", "was": "`} {
+		if _, err := Parse(bytes.Replace(sample(t, 2), []byte(from), []byte(to), 1)); !errors.Is(err, ErrDamaged) {
+			t.Errorf("with %s for %s: %v", to, from, err)
+		}
+	}
+}
+
 func TestParseSaysWhatIsWrong(t *testing.T) {
-	text := string(sample(t))
+	text := string(sample(t, 1))
 	edit := func(from, to string) string { return strings.Replace(text, from, to, 1) }
 	for _, c := range []struct {
 		name, text string
@@ -68,7 +91,8 @@ func TestParseSaysWhatIsWrong(t *testing.T) {
 }
 
 func FuzzParse(f *testing.F) {
-	f.Add(sample(f))
+	f.Add(sample(f, 1))
+	f.Add(sample(f, 2))
 	f.Fuzz(func(t *testing.T, text []byte) {
 		d, err := Parse(text)
 		if err != nil {

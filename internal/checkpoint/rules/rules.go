@@ -5,8 +5,8 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"io/fs"
-	"maps"
 	"path"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -92,8 +92,23 @@ type Name struct {
 	values map[string]string
 }
 
-// Values returns the text that each placeholder has in the name.
-func (n Name) Values() map[string]string { return maps.Clone(n.values) }
+// Values returns the placeholders of the checkpoint's file or block that a path ends with, or none. The path
+// need not be relative to the mount.
+func (r *Rules) Values(name string) map[string]string {
+	if absolute, err := filepath.Abs(name); err == nil {
+		name = absolute
+	}
+	for more := true; more; _, name, more = strings.Cut(name, "/") {
+		n, ok := r.MatchFile(name)
+		if !ok {
+			n, ok = r.Match(name)
+		}
+		if ok {
+			return n.values
+		}
+	}
+	return map[string]string{}
+}
 
 // MatchFile reports whether a path is the final name of a checkpoint.
 func (r *Rules) MatchFile(name string) (Name, bool) {

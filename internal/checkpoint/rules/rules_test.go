@@ -71,6 +71,32 @@ func TestOtherSpellingsMeanTheSame(t *testing.T) {
 	}
 }
 
+// withParts returns the sample with a list of parts, which begins with its array u.
+func withParts(parts string, lines ...string) string {
+	return with(append([]string{"global", "element", `part = [{name = "u", global = [8, 6, 4], dtype = "f8"}, ` + parts + "]"}, lines...)...)
+}
+
+func TestPartsTakeTheRulesDefaults(t *testing.T) {
+	got := withParts(`{global = [4, 8], axes = [2, 0], halo = [0, 1]}`, `dtype = "i8"`, `swap = 8`, `cuts = [[5, 3], [], []]`, `edge = ["keep", "keep", "periodic"]`)
+	want := with("global", "element", `part = [
+		{name = "u", global = [8, 6, 4], dtype = "f8", swap = 8, cuts = [[5, 3], [], []], edge = ["keep", "keep", "periodic"]},
+		{name = "part2", global = [4, 8], axes = [2, 0], halo = [0, [1, 1]], dtype = "int64", swap = 8, cuts = [[], [5, 3]], edge = ["periodic", "keep"]}]`)
+	if mustParse(t, got).Digest() != mustParse(t, want).Digest() {
+		t.Errorf("these differ:\n%s\n%s", got, want)
+	}
+}
+
+func TestOnlyNewKeysNeedVersion2(t *testing.T) {
+	for text, want := range map[string]int{
+		with(`halo = [1, 1, 0]`, `edge = "keep"`, `records = 4`, `prefix = 12`, `swap = 8`): 1, with(`dtype = "c16"`): 2, withParts(""): 2,
+	} {
+		encoded, err := mustParse(t, text).Arrays[0].Outline().Encode()
+		if err != nil || !strings.Contains(string(encoded), fmt.Sprint(`"version": `, want)) {
+			t.Errorf("got %s, %v; want version %d for\n%s", encoded, err, want, text)
+		}
+	}
+}
+
 var mistakes = []struct{ text, key, cause string }{
 	{with(`elements = 8`), `"elements"`, "unknown key"},
 	{"arrays = 1\n", `"arrays"`, "unknown key"},
@@ -116,6 +142,25 @@ var mistakes = []struct{ text, key, cause string }{
 	{sample + with(`blocks = "last.{rank}"`, `file = "ckpt.final.lat"`), "file", `both match "ckpt.final.lat"`},
 	{with(`blocks = "d{step:d}{rank}"`), "blocks", "nothing separates"},
 	{with(`blocks = "d{step}{rank:1}"`, `grid = [4, 3, 1]`), "blocks", "runs to 11"},
+	{with(`dtype = "double"`), "dtype", "not a numpy type"},
+	{with(`dtype = "c16"`, `element = 24`), "element", "whole number"},
+	{with(`dtype = "c8"`, `swap = 8`), "swap", "have 4 bytes"},
+	{with(`header = "npy"`), "header", "give dtype"},
+	{with(`halo = [[1, 2, 3], 0, 0]`), "halo", "not a pair"},
+	{withParts("", `prefix = 4`), "prefix", "beside part"},
+	{withParts("", `part = [{private = 4}]`), "part", "none is stored"},
+	{withParts(`3`), `"part2"`, "element"},
+	{withParts(`{name = "u", dtype = "f8"}`), "name", "another part"},
+	{withParts(`{name = "t", type = "f8"}`), `"t"`, "unknown key"},
+	{withParts(`{global = [8, 8], axes = [0, 0], dtype = "f8"}`), "axes", "twice"},
+	{withParts(`{global = [8], axes = [3], dtype = "f8"}`), "axes", "no dimension"},
+	{withParts(`{global = [2], axes = [1], dtype = "f8"}`), "grid", "larger than the array"},
+	{withParts(`{global = [9], dtype = "f8"}`, `cuts = [[5, 3], [], []]`), `"part2": cuts`, "add up to 8"},
+	{withParts(`{value = "local", of = "v", dtype = "i4"}`), "of", "must name"},
+	{withParts(`{value = "grid", dtype = "f4"}`), "dtype", "integer"},
+	{withParts(`{value = "rank", axes = [1], dtype = "i4"}`), "axes", "choose among"},
+	{withParts(`{name = "v", global = [300], dtype = "f8"}, {value = "local", of = "v", dtype = "i1"}`), "dtype", "cannot hold 150"},
+	{withParts(`{private = "200K"}, {private = "200K"}`), "private", "in all"},
 	{`passthrough = ["ckpt.*"]` + "\n" + sample, "blocks", "overlaps passthrough"},
 	{`passthrough = ["[a"]`, "passthrough", "glob"},
 }
