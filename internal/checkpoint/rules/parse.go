@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/pelletier/go-toml/v2"
 	"github.com/pelletier/go-toml/v2/unstable"
@@ -64,6 +65,7 @@ func parse(text []byte, lookup func(string) (string, bool)) (*Rules, error) {
 	if err != nil {
 		return nil, err
 	}
+	text = plainSpaces(text)
 	if keys := countKeys(text); keys > maxKeys {
 		return nil, fmt.Errorf("there are %d keys; the limit is %d", keys, maxKeys)
 	}
@@ -189,6 +191,30 @@ func (a *Array) checkPlaceholders() error {
 		}
 	}
 	return nil
+}
+
+// plainSpaces replaces the line ends and no-break spaces that come with pasted text, except in quotes.
+func plainSpaces(text []byte) []byte {
+	plain := make([]byte, 0, len(text))
+	var quote rune
+	for len(text) > 0 {
+		r, n := utf8.DecodeRune(text)
+		next := text[:n]
+		switch {
+		case r == '\n' || r == '\r':
+			if quote = 0; r == '\r' && !bytes.HasPrefix(text, []byte("\r\n")) {
+				next = []byte("\n")
+			}
+		case quote == 0 && (r == '"' || r == '\''):
+			quote = r
+		case r == quote:
+			quote = 0
+		case quote == 0 && r == '\u00a0':
+			next = []byte(" ")
+		}
+		plain, text = append(plain, next...), text[n:]
+	}
+	return plain
 }
 
 // countKeys is cheap, while the decoder's time grows with the square of the keys in a table.

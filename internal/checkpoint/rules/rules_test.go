@@ -56,6 +56,7 @@ func TestOtherSpellingsMeanTheSame(t *testing.T) {
 	want := mustParse(t, sample).Digest()
 	for _, text := range []string{
 		strings.ReplaceAll(sample, "\n", "\r\n"), "\ufeff" + sample, wide, strings.TrimSpace(sample),
+		strings.ReplaceAll(sample, "\n", "\r"), strings.ReplaceAll(sample, " ", "\u00a0"),
 		with(`order = "Fortran"`), with(`order = "F"`), with(`rank_order = " C "`),
 		with(`global = "8.6.4"`), with(`global = "8x6x4"`), with(`global = "8, 6, 4"`), with(`global = ["${NX}", "6", 4]`),
 		with(`grid = "${GRID}"`), with(`element = "576"`), with(`blocks = "./${STEM}.{step}.{rank}"`), with(`halo = [0, 0, 0]`),
