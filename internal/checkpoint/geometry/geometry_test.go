@@ -16,7 +16,7 @@ import (
 )
 
 // blocksOf returns the product's geometry for a rule, and the model's block files by rank.
-func blocksOf(t rapid.TB, m model.Rule, payload []byte, stale bool) (*geometry.Array, [][]byte) {
+func blocksOf(t rapid.TB, m model.Rule, payload []byte, stale bool) (*rules.Array, [][]byte) {
 	m.Naming, m.FirstRank = "b.{step}.{rank}", 0
 	r, err := rules.Parse([]byte(m.Text()), os.LookupEnv)
 	if err != nil {
@@ -27,7 +27,7 @@ func blocksOf(t rapid.TB, m model.Rule, payload []byte, stale bool) (*geometry.A
 		name, _ := r.Match(path)
 		blocks[name.Rank] = data
 	}
-	return r.Arrays[0].Array, blocks
+	return r.Arrays[0], blocks
 }
 
 // pieces cuts 0 to n anywhere, and shuffles the pieces.
@@ -125,6 +125,25 @@ func TestReadsInAnyPiecesMakeTheModelsBlocks(t *testing.T) {
 			}
 		}
 	})
+}
+
+// The piece that is gathered and swapped at a time ends in the middle of a row.
+func TestLargeWritesWithHaloAndSwapAllocateNothing(t *testing.T) {
+	m := model.Plain(24, []int{50, 40, 6}, 1, 1, 1)
+	m.Halo, m.Swap, m.Records, m.Subrecord = []int{1, 2, 0}, 8, 1, 1<<30
+	payload := m.Payload(1)
+	a, blocks := blocksOf(t, m, payload, true)
+	b, err := a.Block(0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	file, summer := make(memory, len(payload)), a.Outline().NewSummer()
+	sink := geometry.Sink{Sites: file.store, Sum: summer.Add, Marker: func(int64, bool) {}}
+	// The bytes are added to the sum an odd number of times, with the run that warms up.
+	n := testing.AllocsPerRun(100, func() { err = b.Write(0, blocks[0], sink) })
+	if n != 0 || err != nil || !bytes.Equal(file, payload) || summer.Sums().Total() != model.SciDAC(payload, m.Element) {
+		t.Errorf("%v allocations, error %v, or the file or its sum is wrong", n, err)
+	}
 }
 
 // The markers are those that gfortran writes round a record of 5 GiB.
