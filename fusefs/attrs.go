@@ -36,7 +36,8 @@ func (fs *filesystem) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.A
 	}
 	n, path, h := fs.inodes.Borrow(in.NodeId)
 	defer h.giveBack()
-	err := fs.describe(n, path, h, &out.Attr)
+	var err error
+	fs.afterWalk(&in.InHeader, path, func() { err = fs.describe(n, path, h, &out.Attr) })
 	if n.Kind == inodes.Passthrough && in.Flags()&fuse.FUSE_GETATTR_FH != 0 {
 		// The kernel is about to read, and will trust its pages if the time is unchanged, but Lustre's
 		// times are whole seconds. So it is told a new one. stat(2) asks without a handle.
@@ -145,6 +146,7 @@ func timespec(set, now bool, sec uint64, nsec uint32) unix.Timespec {
 }
 
 func (fs *filesystem) Access(_ <-chan struct{}, in *fuse.AccessIn) fuse.Status {
+	fs.walks.Leave(in.Pid, in.NodeId) // later calls may start from here, after a chdir
 	var virtual error
 	if in.Mask&unix.X_OK != 0 {
 		virtual = unix.EACCES

@@ -10,6 +10,7 @@ import (
 )
 
 func (fs *filesystem) OpenDir(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
+	fs.walks.Leave(in.Pid, in.NodeId) // later calls may start from here
 	// Listing waits for the first read, since most directories are opened only as a place to start from.
 	if attr, _ := fs.inodes.Recall(in.NodeId, in.Pid); attr.Mode&0o444 != 0o444 {
 		access := fuse.AccessIn{InHeader: in.InHeader, Mask: unix.R_OK}

@@ -23,6 +23,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/fusefs/internal/inodes"
+	"github.com/lexfs/lexfs/fusefs/internal/walks"
 	"github.com/lexfs/lexfs/internal/coalesce"
 	"github.com/lexfs/lexfs/internal/control"
 	"github.com/lexfs/lexfs/internal/wire"
@@ -41,6 +42,7 @@ type filesystem struct {
 	inodes  *inodes.Table[*handle]
 	handles *handles
 	retries retries
+	walks   walks.Table
 	lookups coalesce.Group[string, found]
 
 	views    atomic.Int64

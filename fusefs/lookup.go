@@ -1,6 +1,8 @@
 package fusefs
 
 import (
+	"path"
+
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
@@ -67,6 +69,16 @@ func (fs *filesystem) lookup(path string, thread uint32, out *fuse.EntryOut) err
 	return err
 }
 
+// afterWalk calls do, in which a stat of name is cheap if the caller has just looked up the directory that
+// its request is about.
+func (fs *filesystem) afterWalk(in *fuse.InHeader, name string, do func()) {
+	if fs.walks.Leave(in.Pid, in.NodeId) {
+		fs.Backing.Walked(path.Dir(name), do)
+		return
+	}
+	do()
+}
+
 func (fs *filesystem) Lookup(_ <-chan struct{}, in *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
 	if name == control.Name && in.NodeId == fuse.FUSE_ROOT_ID {
 		st := control.Stat()
@@ -78,7 +90,10 @@ func (fs *filesystem) Lookup(_ <-chan struct{}, in *fuse.InHeader, name string, 
 		err = fs.openAhead(in.Pid, path)
 	}
 	if err == nil {
-		err = fs.lookup(path, in.Pid, out)
+		fs.afterWalk(in, path, func() { err = fs.lookup(path, in.Pid, out) })
+	}
+	if err == nil && out.Mode&unix.S_IFMT == unix.S_IFDIR {
+		fs.walks.Arrive(in.Pid, out.NodeId)
 	}
 	return fs.status(err)
 }

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/fusefs/internal/guard"
+	"github.com/lexfs/lexfs/fusefs/internal/inflight"
 	"github.com/lexfs/lexfs/fusefs/internal/inodes"
 	"github.com/lexfs/lexfs/internal/backing"
 	"github.com/lexfs/lexfs/internal/checkpoint"
@@ -27,13 +28,6 @@ import (
 	"github.com/lexfs/lexfs/shuffle"
 )
 
-const (
-	maxWrite = 1 << 20
-
-	// maxInflight bounds the buffers of writes in progress, however many ranks write. Others wait in the kernel.
-	maxInflight = 32 << 20
-)
-
 // Config is what a mount serves. Most of its types are internal, so other programs mount through mountctl.
 type Config struct {
 	Mountpoint string
@@ -42,7 +36,8 @@ type Config struct {
 	Backing    *backing.Dir
 	Rules      *rules.Rules // may be nil
 	Blocks     *checkpoint.Mount
-	AllowRoot  bool // root may enter the mount too
+	Memory     int64 // --memory
+	AllowRoot  bool  // root may enter the mount too
 	// Control answers a command's control.Call. Its context ends if the client goes away.
 	Control func(ctx context.Context, request []byte) []byte
 	Log     zerolog.Logger
@@ -63,21 +58,20 @@ func Mount(c Config) (*Server, error) {
 	if err != nil {
 		return nil, exit.Errorf(exit.Unable, "cannot mount at %s: %w", c.Mountpoint, err)
 	}
-	var served fuse.RawFileSystem = fs
+	served := inflight.Bound(fs, c.Memory, func(err error) { c.Node.Report(".", err) })
 	if c.AllowRoot {
-		served = guard.Admit(fs, uint32(os.Geteuid()))
+		served = guard.Admit(served, uint32(os.Geteuid()))
 	}
 	server, err := fuse.NewServer(served, fs.Mountpoint, &fuse.MountOptions{
-		AllowOther:              c.AllowRoot,
-		Name:                    mounts.Subtype,
-		FsName:                  mounts.Subtype,
-		DirectMount:             os.Geteuid() == 0,
-		MaxWrite:                maxWrite,
-		MaxInflightRequestBytes: maxInflight,
-		MaxBackground:           64,
-		EnableLocks:             true,
-		DisableSplice:           true,
-		DisableReadDirPlus:      true, // its answers would expire at once
+		AllowOther:         c.AllowRoot,
+		Name:               mounts.Subtype,
+		FsName:             mounts.Subtype,
+		DirectMount:        os.Geteuid() == 0,
+		MaxWrite:           inflight.BufferSize,
+		MaxBackground:      64,
+		EnableLocks:        true,
+		DisableSplice:      true,
+		DisableReadDirPlus: true, // its answers would expire at once
 		// The backing applies umasks and clears set-id bits. Saying so saves a getxattr before each write.
 		ExtraCapabilities: fuse.CAP_ATOMIC_O_TRUNC | fuse.CAP_DONT_MASK | fuse.CAP_HANDLE_KILLPRIV | fuse.CAP_HANDLE_KILLPRIV_V2,
 		Logger:            log.New(debugLog{c.Log}, "", 0),

@@ -35,6 +35,7 @@ type Dir struct {
 	lustre   *lustre.FS // nil on any other filesystem
 	coherent uint64     // see coherentDevice
 	onFUSE   bool
+	walked   walked
 }
 
 // OpenDir opens a backing directory. Links in this one path are the user's own, and are followed.
@@ -82,43 +83,6 @@ func retry(call func() error) error {
 	}
 }
 
-func (d *Dir) openat(dir int, name string, flags int, mode uint32) (fd int, err error) {
-	err = retry(func() (err error) {
-		fd, err = d.opts.Kernel.Openat(dir, name, flags|unix.O_NOFOLLOW|unix.O_CLOEXEC, mode)
-		return err
-	})
-	return fd, err
-}
-
-// walk calls do with the parent directory of name and its last element. It goes one element at a time
-// because openat2 is newer than many clusters' kernels.
-func (d *Dir) walk(name string, do func(parent int, leaf string) error) error {
-	if !Confined(name) {
-		return unix.EINVAL
-	}
-	parent := d.fd
-	for {
-		element, rest, more := strings.Cut(name, "/")
-		if !more {
-			break
-		}
-		next, err := d.openat(parent, element, unix.O_PATH|unix.O_DIRECTORY, 0)
-		d.leave(parent)
-		if err != nil {
-			return err
-		}
-		parent, name = next, rest
-	}
-	defer d.leave(parent)
-	return retry(func() error { return do(parent, name) })
-}
-
-func (d *Dir) leave(fd int) {
-	if fd != d.fd {
-		_ = unix.Close(fd) // O_PATH: there is nothing to flush
-	}
-}
-
 func (d *Dir) at(op Op, verb, name string, do func(parent int, leaf string) error) error {
 	err := d.opts.Fault.at(op, name)
 	if err == nil {
@@ -128,13 +92,21 @@ func (d *Dir) at(op Op, verb, name string, do func(parent int, leaf string) erro
 }
 
 func (d *Dir) open(name string, flags int, mode uint32) (fd int, err error) {
-	err = d.at(OpOpen, "open", name, func(parent int, leaf string) (err error) {
+	if err := d.opts.Fault.at(OpOpen, name); err != nil {
+		return -1, wrap("open", name, err)
+	}
+	if d.lustre == nil && strings.Contains(name, "/") && Confined(name) { // a layout depends on the parent
+		if fd, err = d.openWhole(name, flags, mode); !errors.Is(err, errWalk) {
+			return fd, wrap("open", name, err)
+		}
+	}
+	err = d.walk(name, func(parent int, leaf string) (err error) {
 		fd, err = d.lustre.Open(parent, name, flags, mode, func(flags int) (int, error) {
 			return d.openat(parent, leaf, flags, mode)
 		})
 		return err
 	})
-	return fd, err
+	return fd, wrap("open", name, err)
 }
 
 // Open opens a regular file with the flags of open(2).
@@ -164,10 +136,15 @@ func (d *Dir) Sub(name string) (*Dir, error) {
 
 // Stat is lstat(2).
 func (d *Dir) Stat(name string) (st unix.Stat_t, err error) {
-	err = d.at(OpStat, "stat", name, func(parent int, leaf string) error {
-		return statAt(d.coherent, parent, leaf, &st)
-	})
-	return st, err
+	stat := func(parent int, rest string) error { return statAt(d.coherent, parent, rest, &st) }
+	if !d.walked.hasParentOf(name) {
+		err = d.at(OpStat, "stat", name, stat)
+		return st, err
+	}
+	if err = d.opts.Fault.at(OpStat, name); err == nil {
+		err = retry(func() error { return stat(d.fd, name) })
+	}
+	return st, wrap("stat", name, err)
 }
 
 // Statfs describes the filesystem.

@@ -193,7 +193,7 @@ func (d *Daemon) mount() error {
 	c := &d.cfg
 	server, err := fusefs.Mount(fusefs.Config{
 		Mountpoint: c.Mountpoint, Node: d.node, Locks: d.locks, Backing: d.files, Rules: c.Rules, Blocks: d.blocks,
-		AllowRoot: c.AllowRoot, Control: d.control, Log: c.Log,
+		Memory: c.Memory, AllowRoot: c.AllowRoot, Control: d.control, Log: c.Log,
 	})
 	var own problems
 	if own.addError(c.Node, err); err == nil {
