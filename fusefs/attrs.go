@@ -160,7 +160,7 @@ func (fs *filesystem) GetXAttr(_ <-chan struct{}, in *fuse.InHeader, name string
 	}
 	var n int
 	err := fs.withObject(in.NodeId, unix.ENODATA, func(object backing.Inode) (err error) {
-		n, err = object.GetXattr(name, into)
+		n, err = fs.getXattr(object, name, into)
 		return err
 	})
 	return uint32(max(n, 0)), fs.status(err)
@@ -176,6 +176,9 @@ func (fs *filesystem) ListXAttr(_ <-chan struct{}, in *fuse.InHeader, into []byt
 }
 
 func (fs *filesystem) SetXAttr(_ <-chan struct{}, in *fuse.SetXAttrIn, name string, value []byte) fuse.Status {
+	if fs.isLayoutAttr(name) {
+		return fs.status(fs.setLayoutAttr(in, value))
+	}
 	return fs.status(fs.withObject(in.NodeId, unix.ENOTSUP, func(object backing.Inode) error {
 		return object.SetXattr(name, value, int(in.Flags))
 	}))

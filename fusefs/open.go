@@ -156,6 +156,7 @@ func (fs *filesystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, 
 		return fs.status(err)
 	}
 	k := fs.kindOf(path)
+	defer fs.delayLayout(path, in.Flags)()
 	h, err := fs.create(path, k, in)
 	if errors.Is(err, unix.ELOOP) { // a link has appeared since the lookup, for the kernel to follow
 		err = unix.ESTALE

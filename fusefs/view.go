@@ -39,7 +39,7 @@ func (fs *filesystem) Ioctl(_ <-chan struct{}, in *fuse.IoctlIn, arg []byte, _ *
 		}
 		return fs.status(err)
 	}
-	return fs.status(unix.ENOTTY)
+	return fs.status(fs.layoutIoctl(in, reply))
 }
 
 // receiveView takes one chunk, and returns the view after the last. An error forgets the earlier chunks.

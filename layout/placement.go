@@ -77,6 +77,13 @@ func (p Placement) Direct(extent int64) bool {
 func (p Placement) group(extent int64) (int64, bool) {
 	off := extent * p.Extent
 	for _, c := range p.Components {
+		// A component with an object for each stripe in its range has none that two extents share.
+		if c.Start <= off && off < c.End && c.Start%p.Extent == 0 && c.End%p.Extent == 0 &&
+			c.StripeSize > 0 && p.Extent%c.StripeSize == 0 && (c.End-c.Start)/c.StripeSize <= int64(c.Count) {
+			return extent, true
+		}
+	}
+	for _, c := range p.Components {
 		if off < c.End && c.End <= headExtents*p.Extent && c.End%p.Extent == 0 {
 			return 0, true
 		}

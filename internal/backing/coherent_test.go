@@ -7,6 +7,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/internal/backing/lustre"
 )
 
 func TestAFreshStatAgreesWithLstat(t *testing.T) {
@@ -19,7 +21,7 @@ func TestAFreshStatAgreesWithLstat(t *testing.T) {
 	}
 	for _, name := range []string{file, file + ".link", filepath.Dir(file), file + ".absent"} {
 		var got, want unix.Stat_t
-		gotErr, wantErr := statAt(0, unix.AT_FDCWD, name, &got), unix.Lstat(name, &want)
+		gotErr, wantErr := statAt(lustre.Linux{}, 0, everything, unix.AT_FDCWD, name, &got), unix.Lstat(name, &want)
 		if got != want || !errors.Is(gotErr, wantErr) {
 			t.Errorf("%s: got %+v, %v; want %+v, %v", name, got, gotErr, want, wantErr)
 		}

@@ -60,6 +60,9 @@ func OpenDir(name string, o Options) (*Dir, error) {
 // Path returns the directory's absolute path, for messages. It may lead into the mount.
 func (d *Dir) Path() string { return d.path }
 
+// Lustre returns nil on any other filesystem.
+func (d *Dir) Lustre() *lustre.FS { return d.lustre }
+
 // Close closes the directory. Its open files stay usable.
 func (d *Dir) Close() error { return unix.Close(d.fd) }
 
@@ -136,7 +139,9 @@ func (d *Dir) Sub(name string) (*Dir, error) {
 
 // Stat is lstat(2).
 func (d *Dir) Stat(name string) (st unix.Stat_t, err error) {
-	stat := func(parent int, rest string) error { return statAt(d.coherent, parent, rest, &st) }
+	stat := func(parent int, rest string) error {
+		return statAt(d.opts.Kernel, d.coherent, everything, parent, rest, &st)
+	}
 	if !d.walked.hasParentOf(name) {
 		err = d.at(OpStat, "stat", name, stat)
 		return st, err
@@ -201,6 +206,6 @@ func (d *Dir) SyncDir(name string) error {
 	if err != nil {
 		return err
 	}
-	f := file{fd: fd, name: name, fault: d.opts.Fault}
+	f := file{fd: fd, name: name, fault: d.opts.Fault, kernel: d.opts.Kernel}
 	return errors.Join(f.Sync(), f.Close())
 }

@@ -31,6 +31,8 @@ type File interface {
 	// DropCache forgets what this node has cached of the file, unless the filesystem keeps that true.
 	DropCache()
 	Stat() (unix.Stat_t, error)
+	// Identify is Stat without the size, block count and times, which are dear on Lustre.
+	Identify() (unix.Stat_t, error)
 	Inode() Inode
 	// Components returns the file's Lustre layout, or nil on any other filesystem.
 	Components() []layout.Component
@@ -83,7 +85,10 @@ func (f *file) write(fd int, p []byte, off int64) (done int, err error) {
 			rest, err = rest[:(len(rest)+1)/2], nil
 		}
 		if err == nil {
-			err = retry(func() (err error) { n, err = f.kernel.Pwrite(fd, rest, off+int64(done)); return err })
+			pwrite := func() (err error) { n, err = f.kernel.Pwrite(fd, rest, off+int64(done)); return err }
+			if err = retry(pwrite); f.lustre.Supply(fd, err) {
+				err = retry(pwrite)
+			}
 		}
 		if err == nil && n == 0 {
 			err = io.ErrShortWrite
@@ -112,12 +117,17 @@ func (f *file) Truncate(size int64) error {
 }
 
 func (f *file) Allocate(mode uint32, off, n int64) error {
-	return f.do(OpAllocate, func() error { return unix.Fallocate(f.fd, mode, off, n) })
+	return f.do(OpAllocate, func() error {
+		if err := unix.Fallocate(f.fd, mode, off, n); !f.lustre.Supply(f.fd, err) {
+			return err
+		}
+		return unix.Fallocate(f.fd, mode, off, n)
+	})
 }
 
 // A filesystem may hold back writes, and their errors, for each descriptor.
 func (f *file) Sync() error {
-	return f.do(OpSync, func() error { return errors.Join(f.writing.do(settle), unix.Fsync(f.fd)) })
+	return f.do(OpSync, func() error { return errors.Join(f.writing.do(settle), f.kernel.Fsync(f.fd)) })
 }
 
 func (f *file) Settle() error {
@@ -130,11 +140,6 @@ func settle(fd int) error {
 		return err
 	}
 	return unix.Close(dup)
-}
-
-func (f *file) Stat() (st unix.Stat_t, err error) {
-	err = f.do(OpStat, func() error { return statAt(f.coherent, f.fd, "", &st) })
-	return st, err
 }
 
 func (f *file) Inode() Inode { return inodeOf(f.fd) }

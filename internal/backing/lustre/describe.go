@@ -78,7 +78,7 @@ func describe(components []component) string {
 			text += fmt.Sprintf(" in pool %q", c.pool)
 		}
 		if c.onMDT {
-			text = "on the metadata server"
+			text = "the metadata server"
 		}
 		if c.end != endOfFile {
 			text += " up to " + size.Format(c.end)

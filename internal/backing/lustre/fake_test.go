@@ -28,7 +28,21 @@ type fake struct {
 	layouts                map[uint64][]byte // of files and directories, by inode number
 	direct                 map[int]bool
 	locks                  map[object][]lock
+	reached                map[object]bool // components, by their first stripe
 	conflicts, directBytes int
+	costs                  costs
+}
+
+// costs counts requests to the servers.
+type costs struct{ mds, glimpses, syncs int }
+
+// spent returns the costs since it was last called.
+func (f *fake) spent() costs {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	spent := f.costs
+	f.costs = costs{}
+	return spent
 }
 
 // A client is one node's kernel.
@@ -78,6 +92,15 @@ func (c client) IoctlGetUint32(_ int, request uint) (uint32, error) {
 	return uint32(c.osts), nil
 }
 
+// Ioctl is LL_IOC_LOV_SETSTRIPE.
+func (c client) Ioctl(fd int, request uint, argument []byte) error {
+	if request != 0x4008669A {
+		return unix.ENOTTY
+	}
+	size := map[uint32]int{0x0BD10BD0: 32, 0x0BD30BD0: 48, 0x0BD60BD0: int(le.Uint32(argument[4:]))}[le.Uint32(argument)]
+	return c.set(fd, argument[:size], unix.EEXIST)
+}
+
 func (c client) Openat(dir int, name string, flags int, mode uint32) (int, error) {
 	const delay = 0x2100
 	fd, err := unix.Openat(dir, name, flags&^(delay|unix.O_DIRECT), mode)
@@ -87,10 +110,38 @@ func (c client) Openat(dir int, name string, flags int, mode uint32) (int, error
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.direct[fd] = flags&unix.O_DIRECT != 0
+	if flags&unix.O_PATH == 0 {
+		c.costs.mds++
+	}
 	if ino := stat(procPath(fd)).Ino; flags&unix.O_ACCMODE != unix.O_RDONLY && flags&delay != delay && c.layouts[ino] == nil {
 		c.layouts[ino] = c.instantiate(c.template(procPath(dir)))
 	}
 	return fd, nil
+}
+
+// Statx glimpses every object for a size or a time, as a client does that has no locks cached.
+func (c client) Statx(dir int, name string, flags, mask int) (unix.Statx_t, error) {
+	st, err := c.Linux.Statx(dir, name, flags, mask)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if name != "" {
+		c.costs.mds++
+	}
+	if err == nil && st.Mode&unix.S_IFMT == unix.S_IFREG && mask&(unix.STATX_SIZE|unix.STATX_BLOCKS|unix.STATX_MTIME) != 0 {
+		c.costs.glimpses += c.allocated(st.Ino)
+	}
+	return st, err
+}
+
+// Fsync syncs every object, whichever of them this node has written.
+func (c client) Fsync(fd int) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.costs.mds++
+	if st := stat(procPath(fd)); st.Mode&unix.S_IFMT == unix.S_IFREG {
+		c.costs.syncs += c.allocated(st.Ino)
+	}
+	return nil
 }
 
 func (c client) Getxattr(path, name string, into []byte) (int, error) {
@@ -100,29 +151,47 @@ func (c client) Getxattr(path, name string, into []byte) (int, error) {
 	layout := c.layouts[st.Ino]
 	if st.Mode&unix.S_IFMT == unix.S_IFDIR {
 		layout = c.template(path)
+		c.costs.mds++ // a file's layout comes with its open, but a directory's is asked for each time
 	}
 	if name != "lustre.lov" || layout == nil {
 		return 0, unix.ENODATA
 	}
-	if len(layout) > len(into) {
+	if len(into) == 0 {
+		return len(layout), nil
+	} else if len(layout) > len(into) {
 		return 0, unix.ERANGE
 	}
 	return copy(into, layout), nil
 }
 
 func (c client) Fsetxattr(fd int, name string, value []byte, _ int) error {
+	if name != "lustre.lov" {
+		return unix.EINVAL
+	}
+	return c.set(fd, value, nil)
+}
+
+// set changes nothing, and returns taken, for a file that has a layout.
+func (c client) set(fd int, request []byte, taken error) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.costs.mds++
 	st := stat(procPath(fd))
-	switch {
+	switch isDir := st.Mode&unix.S_IFMT == unix.S_IFDIR; {
 	case c.refuse != 0:
 		return c.refuse
 	case st.Mode&0o200 == 0:
 		return unix.EACCES
-	case name != "lustre.lov" || !c.valid(value):
+	case !isDir && c.layouts[st.Ino] != nil:
+		return taken
+	case !c.valid(request):
 		return unix.EINVAL
-	case c.layouts[st.Ino] == nil: // otherwise success, and no change
-		c.layouts[st.Ino] = c.instantiate(value)
+	case isDir && !composite(request) && le.Uint32(request[24:]) == 0 && le.Uint16(request[28:]) == 0:
+		delete(c.layouts, st.Ino)
+	case isDir:
+		c.layouts[st.Ino] = slices.Clone(request)
+	default:
+		c.layouts[st.Ino] = c.instantiate(request)
 	}
 	return nil
 }
@@ -183,13 +252,14 @@ func join(parts ...part) []byte {
 }
 
 func (f *fake) valid(request []byte) bool {
-	if composite(request) && int(le.Uint32(request[4:])) != len(request) {
+	if len(request) < 32 || composite(request) && int(le.Uint32(request[4:])) != len(request) {
 		return false
 	}
 	var end uint64
 	for _, p := range split(request) {
+		onMDT := p.pattern() == 0x100 && p.start == 0 && p.size() == p.end && p.count() == 0 && p.pool() == ""
 		if p.flags != 0 || p.start != end || p.size()%(64<<10) != 0 || p.end != math.MaxUint64 && p.end%p.size() != 0 ||
-			le.Uint16(p.body[30:]) != 0xFFFF || p.pattern() != 1 && (p.pattern() != 0x201 || f.noOverstriping) {
+			le.Uint16(p.body[30:]) != 0xFFFF || p.pattern() > 1 && !onMDT && (p.pattern() != 0x201 || f.noOverstriping) {
 			return false
 		}
 		end = p.end
@@ -212,6 +282,9 @@ func (f *fake) objects(p part) int {
 func (f *fake) instantiate(request []byte) []byte {
 	parts := split(slices.Clone(request))
 	p := &parts[0]
+	if p.size() == 0 {
+		le.PutUint32(p.body[24:], 1<<20)
+	}
 	if p.flags |= 0x10; p.pattern() != 0x100 {
 		le.PutUint16(p.body[28:], uint16(f.objects(*p)))
 		p.body = slices.Concat(p.body, make([]byte, 24*p.count()))
@@ -257,8 +330,31 @@ func (c client) lockFor(fd int, p []byte, off uint64) error {
 		}
 		c.directBytes += len(p)
 	}
+	c.reach(ino, off, off+uint64(len(p)))
 	c.write(c.node, ino, off, uint64(len(p)), direct)
 	return nil
+}
+
+// reach makes the objects of the components that a write touches.
+func (f *fake) reach(ino, start, end uint64) {
+	for i, p := range split(f.layouts[ino]) {
+		if p.start < end && start < p.end {
+			f.reached[object{ino: ino, part: i}] = true
+		}
+	}
+}
+
+// allocated counts a file's objects on OSTs.
+func (f *fake) allocated(ino uint64) (n int) {
+	if f.layouts[ino] == nil {
+		return 0
+	}
+	for i, p := range split(f.layouts[ino]) {
+		if p.pattern() != 0x100 && (i == 0 || f.reached[object{ino: ino, part: i}]) {
+			n += f.objects(p)
+		}
+	}
+	return n
 }
 
 // write counts a conflict for each lock of another node that it revokes.

@@ -3,6 +3,7 @@ package lustre
 import (
 	"errors"
 	"fmt"
+	"path"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -19,6 +20,8 @@ type FS struct {
 	root     *lov // the default of directories that have none of their own; nil if unreadable
 	osts     int
 
+	defaults       defaults
+	requested      sync.Map // the names that programs are creating, and will ask a layout for
 	noOverstriping atomic.Bool
 	delayed        sync.RWMutex // shared while a descriptor may be open on a file with no layout
 	warning        sync.Once
@@ -83,13 +86,17 @@ func (fs *FS) Open(dir int, name string, flags int, mode uint32, open func(flags
 	if fs == nil || flags&unix.O_ACCMODE == unix.O_RDONLY || flags&unix.O_CREAT != 0 && mode&0o200 == 0 {
 		return open(flags)
 	}
-	want := fs.wanted(dir, name)
-	if want == nil {
+	if _, ok := fs.requested.Load(name); ok {
+		return open(flags | delayCreate)
+	}
+	// Most opens find a layout, and then the directory's is never read.
+	wanted := sync.OnceValue(func() []component { return fs.wanted(dir, name) })
+	if fs.striping.keepsAll() || flags&unix.O_CREAT != 0 && wanted() == nil {
 		return open(flags)
 	}
 	fs.delayed.RLock()
 	fd, err := open(flags | delayCreate)
-	bare := err == nil && !fs.stripe(fd, name, want)
+	bare := err == nil && !fs.stripe(fd, name, wanted)
 	if bare {
 		unix.Close(fd)
 	}
@@ -106,10 +113,7 @@ func (fs *FS) Open(dir int, name string, flags int, mode uint32, open func(flags
 
 func (fs *FS) wanted(dir int, name string) []component {
 	s := fs.striping
-	if s.Keep || s.Nodes < 2 && !s.chosen() {
-		return nil
-	}
-	template, err := defaultLayout(fs.kernel, dir)
+	template, err := fs.defaults.get(path.Dir(name), func() (lov, error) { return defaultLayout(fs.kernel, dir) })
 	if err == nil && fs.root == nil && !s.chosen() {
 		err = errors.New("the filesystem's default layout cannot be read")
 	}
@@ -124,16 +128,20 @@ func (fs *FS) wanted(dir int, name string) []component {
 }
 
 // stripe reports whether the file now has a layout, of any kind.
-func (fs *FS) stripe(fd int, name string, want []component) bool {
+func (fs *FS) stripe(fd int, name string, wanted func() []component) bool {
 	if _, err := readLayout(fs.kernel, fd); !isErrno(err) {
 		return true
+	}
+	want := wanted()
+	if want == nil {
+		return false
 	}
 	if err := fs.set(fd, want); err != nil {
 		fs.warn(name, fmt.Errorf("asking for %s: %w", describe(want), err), "new files get their directory's layout")
 		return false
 	}
 	got, err := readLayout(fs.kernel, fd)
-	if err == nil && !slices.EqualFunc(got.components, want, component.grants) {
+	if err == nil && !grants(got.components, want) {
 		fs.warn(name, fmt.Errorf("asked for %s, got %s", describe(want), describe(got.components)), "the layout is used as it is")
 	}
 	return !isErrno(err)
@@ -146,30 +154,42 @@ func isErrno(err error) bool {
 
 func (fs *FS) set(fd int, want []component) error {
 	if !fs.noOverstriping.Load() {
-		if err := fs.kernel.Fsetxattr(fd, layoutAttr, encode(want), 0); !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.EOPNOTSUPP) {
+		if err := fs.kernel.Fsetxattr(fd, LayoutAttr, encode(want), 0); !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.EOPNOTSUPP) {
 			return err
 		}
 		fs.noOverstriping.Store(true) // Lustre 2.12 has none
 	}
-	want[len(want)-1].overstriped = false
-	return fs.kernel.Fsetxattr(fd, layoutAttr, encode(want), 0)
+	for i := range want {
+		want[i].overstriped = false
+	}
+	return fs.kernel.Fsetxattr(fd, LayoutAttr, encode(want), 0)
 }
 
-func (c component) grants(want component) bool {
-	return c.start == want.start && c.end == want.end && c.size == want.size &&
-		(c.count == want.count || want.count == allOSTs) && (c.pool == want.pool || want.pool == "")
+// grants reports whether a layout is all that was asked for. The server may shrink or drop what is on the MDT.
+func grants(got, want []component) bool {
+	return slices.EqualFunc(onOSTs(got), onOSTs(want), func(c, want component) bool {
+		return c.end == want.end && (c.size == want.size || want.size == 0) && (c.pool == want.pool || want.pool == "") &&
+			(c.count == want.count || want.count == 0 || want.count == allOSTs)
+	})
 }
 
-// Components returns an open file's layout, or nil if it has none that lexfs understands.
+func onOSTs(components []component) []component {
+	if len(components) > 0 && components[0].onMDT {
+		return components[1:]
+	}
+	return components
+}
+
+// Components returns an open file's layout, or nil if lexfs does not understand it.
 func (fs *FS) Components(fd int, name string) []layout.Component {
 	if fs == nil {
 		return nil
 	}
 	l, err := readLayout(fs.kernel, fd)
-	if err != nil {
-		if !errors.Is(err, unix.ENODATA) {
-			fs.warn(name, err, "such files are written as on any other filesystem")
-		}
+	if errors.Is(err, unix.ENODATA) { // it will get one later, so its objects are unknown
+		return []layout.Component{{End: endOfFile}}
+	} else if err != nil {
+		fs.warn(name, err, "such files are written as on any other filesystem")
 		return nil
 	}
 	return l.geometry(fs.osts)

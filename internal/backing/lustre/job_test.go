@@ -11,28 +11,34 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/lexfs/lexfs/internal/backing"
 	"github.com/lexfs/lexfs/internal/backing/lustre"
 	"github.com/lexfs/lexfs/internal/wire"
 	"github.com/lexfs/lexfs/layout"
 	"github.com/lexfs/lexfs/shuffle"
 )
 
-// startJob makes each node a client of the fake.
-func (f *fake) startJob(t *testing.T, s lustre.Striping) []*shuffle.Node {
+// A node is one daemon's engine, on its own client of the fake.
+type node struct {
+	*shuffle.Node
+	wire    *wire.Endpoint
+	backing *backing.Dir
+}
+
+func (f *fake) startJob(t *testing.T, s lustre.Striping) (nodes []node) {
 	t.Helper()
 	const memory = 128 * mib
-	var nodes []*shuffle.Node
-	var ends []*wire.Endpoint
 	for i := range s.Nodes {
 		e := must(wire.Listen(wire.Config{Node: i, Nodes: s.Nodes, Secret: []byte("secret"), Listen: "127.0.0.1:0",
 			PeerTimeout: time.Minute, Receive: shuffle.ReceiveShare(memory)}))
-		n := must(shuffle.New(shuffle.Config{Node: i, Nodes: s.Nodes, Wire: e, Backing: f.mount(t, i, s), Memory: memory, Extent: s.Extent}))
+		dir := f.mount(t, i, s)
+		n := must(shuffle.New(shuffle.Config{Node: i, Nodes: s.Nodes, Wire: e, Backing: dir, Memory: memory, Extent: s.Extent}))
 		t.Cleanup(func() { e.Close(); n.Close() })
-		nodes, ends = append(nodes, n), append(ends, e)
+		nodes = append(nodes, node{n, e, dir})
 	}
-	for _, e := range ends {
-		for i, peer := range ends {
-			e.SetPeer(i, peer.Addr())
+	for _, n := range nodes {
+		for i, peer := range nodes {
+			n.wire.SetPeer(i, peer.wire.Addr())
 		}
 	}
 	return nodes

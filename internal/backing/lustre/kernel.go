@@ -1,11 +1,13 @@
 // Package lustre reads and sets the layouts of Lustre files, with no library and no cgo.
 //
-// A layout affects only speed. So whatever is unknown or refused gives one warning and plain behaviour.
+// A layout affects only speed. So where lexfs chooses one, whatever is unknown or refused gives one warning
+// and plain behaviour. Where a program asks for one through the mount, it is granted or fails.
 package lustre
 
 import (
 	"strconv"
 	"sync"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -13,9 +15,18 @@ import (
 // SuperMagic is the type that statfs gives for Lustre.
 const SuperMagic = 0x0BD00BD0
 
+// LayoutAttr is the extended attribute that holds a file's layout, or a directory's default.
+const LayoutAttr = "lustre.lov"
+
+// The ioctls for layouts, as amd64 and arm64 encode them. Each takes a pointer to more than its number says.
 const (
-	layoutAttr = "lustre.lov"
-	maxLayout  = 64 << 10
+	IoctlSetLayout = 0x4008669A // LL_IOC_LOV_SETSTRIPE
+	IoctlGetLayout = 0x4008669B // LL_IOC_LOV_GETSTRIPE
+	IoctlGetByName = 0xC0086915 // IOC_MDC_GETFILESTRIPE, on the file's directory
+)
+
+const (
+	maxLayout = 64 << 10
 	// delayCreate is O_LOV_DELAY_CREATE: the open does not give the file its directory's layout.
 	delayCreate = unix.O_NOCTTY | unix.O_ASYNC
 	// getOSTCount is LL_IOC_GETOBDCOUNT, as amd64 and arm64 encode it.
@@ -26,10 +37,13 @@ const (
 type Kernel interface {
 	Openat(dir int, name string, flags int, mode uint32) (int, error)
 	Pwrite(fd int, p []byte, off int64) (int, error)
+	Fsync(fd int) error
+	Statx(dir int, name string, flags, mask int) (unix.Statx_t, error)
 	Fstatfs(fd int, st *unix.Statfs_t) error
 	Getxattr(path, name string, into []byte) (int, error)
 	Fsetxattr(fd int, name string, value []byte, flags int) error
 	IoctlGetUint32(fd int, request uint) (uint32, error)
+	Ioctl(fd int, request uint, argument []byte) error
 }
 
 // Linux is the real Kernel.
@@ -40,6 +54,13 @@ func (Linux) Openat(dir int, name string, flags int, mode uint32) (int, error) {
 }
 
 func (Linux) Pwrite(fd int, p []byte, off int64) (int, error) { return unix.Pwrite(fd, p, off) }
+
+func (Linux) Fsync(fd int) error { return unix.Fsync(fd) }
+
+func (Linux) Statx(dir int, name string, flags, mask int) (st unix.Statx_t, err error) {
+	err = unix.Statx(dir, name, flags, mask, &st)
+	return st, err
+}
 
 func (Linux) Fstatfs(fd int, st *unix.Statfs_t) error { return unix.Fstatfs(fd, st) }
 
@@ -55,12 +76,19 @@ func (Linux) IoctlGetUint32(fd int, request uint) (uint32, error) {
 	return unix.IoctlGetUint32(fd, request)
 }
 
+func (Linux) Ioctl(fd int, request uint, argument []byte) error {
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), uintptr(request), uintptr(unsafe.Pointer(&argument[0]))); errno != 0 {
+		return errno
+	}
+	return nil
+}
+
 // readLayout goes through /proc because fgetxattr refuses an O_PATH descriptor. It asks once, with room
 // for the largest layout, since a layout can grow between two calls.
 func readLayout(k Kernel, fd int) (lov, error) {
 	buf := attrBuffers.Get().(*[maxLayout]byte)
 	defer attrBuffers.Put(buf)
-	n, err := k.Getxattr("/proc/self/fd/"+strconv.Itoa(fd), layoutAttr, buf[:])
+	n, err := k.Getxattr("/proc/self/fd/"+strconv.Itoa(fd), LayoutAttr, buf[:])
 	if err != nil {
 		return lov{}, err
 	}

@@ -16,10 +16,12 @@ const (
 	magicV3        = 0x0BD30BD0
 	magicSpecific  = 0x0BD50BD0 // v3 with a list of OSTs
 	magicComposite = 0x0BD60BD0
+	magicForeign   = 0x0BD70BD0
 	magicExtending = 0x0BD80BD0 // a composite, as the server stores a self-extending one
 
 	sizeV1, sizeV3, sizeObject = 32, 48, 24
 	sizeComposite, sizeEntry   = 32, 48
+	sizeForeign                = 16
 
 	patternRAID0       = 0x001
 	patternMDT         = 0x100
@@ -231,6 +233,8 @@ func (c component) appendBody(b []byte) []byte {
 	}
 	if c.overstriped {
 		pattern |= patternOverstriped
+	} else if c.onMDT {
+		pattern = patternMDT
 	}
 	le.PutUint32(body[:], magic)
 	le.PutUint32(body[4:], pattern)

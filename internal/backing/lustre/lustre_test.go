@@ -47,7 +47,7 @@ func body(size, count int, pool string) []byte {
 func newFake(t *testing.T) *fake {
 	t.Helper()
 	f := &fake{root: must(filepath.EvalSymlinks(t.TempDir())), osts: 16, pools: map[string]int{"capacity": 12, "performance": 4},
-		layouts: map[uint64][]byte{}, direct: map[int]bool{}, locks: map[object][]lock{}}
+		layouts: map[uint64][]byte{}, direct: map[int]bool{}, locks: map[object][]lock{}, reached: map[object]bool{}}
 	if err := os.MkdirAll(f.root+"/user/run", 0o700); err != nil {
 		t.Fatal(err)
 	}
@@ -86,6 +86,8 @@ func create(t *testing.T, d *backing.Dir, name string, mode uint32) backing.File
 
 func TestNewFiles(t *testing.T) {
 	const site = "0K:1x256K/ 256K:1x1024K/performance 8192K:1x1024K/capacity 134217728K:8x1024K/capacity"
+	const head = "0K:1x256K/ 256K:1x4096K/performance "
+	const widening = head + "4096K:3x4096K/capacity 16384K:12x4096K/capacity "
 	type flags = lustre.Striping
 	own := func(f *fake) { f.plant("user/run", body(2*mib, 3, "")) }
 	for name, c := range map[string]struct {
@@ -95,13 +97,13 @@ func TestNewFiles(t *testing.T) {
 		want     string
 		warnings int
 	}{
-		"a stripe for each node": {flags: flags{Nodes: 8}, want: "0K:1x4096K/performance 4096K:8x4096K/capacity"},
-		"more nodes than OSTs":   {flags: flags{Nodes: 128}, want: "0K:1x4096K/performance 4096K:128x4096K/capacity"},
-		"the cap":                {flags: flags{Nodes: 9000}, want: "0K:1x4096K/performance 4096K:512x4096K/capacity"},
-		"an odd extent":          {flags: flags{Nodes: 2, Extent: 100_000}, want: "0K:1x128K/performance 128K:2x128K/capacity"},
-		"all three flags":        {flags: flags{Nodes: 8, Count: 3, Size: 16 * mib, Pool: "p"}, want: "0K:1x16384K/p 16384K:3x16384K/p"},
-		"small stripes":          {flags: flags{Nodes: 3, Size: mib}, want: "0K:1x1024K/performance 4096K:12x1024K/capacity"},
-		"every OST":              {flags: flags{Nodes: 2, Count: -1}, want: "0K:1x4096K/performance 4096K:12x4096K/capacity"},
+		"a stripe for each node": {flags: flags{Nodes: 8}, want: head + "4096K:8x4096K/capacity"},
+		"more nodes than OSTs":   {flags: flags{Nodes: 128}, want: widening + "65536K:128x4096K/capacity"},
+		"the cap":                {flags: flags{Nodes: 9000}, want: widening + "65536K:48x4096K/capacity 262144K:512x4096K/capacity"},
+		"an odd extent":          {flags: flags{Nodes: 2, Extent: 100_000}, want: "0K:1x256K/ 256K:2x128K/capacity"},
+		"all three flags":        {flags: flags{Nodes: 8, Count: 3, Size: 16 * mib, Pool: "p"}, want: "0K:1x256K/ 256K:1x16384K/p 16384K:3x16384K/p"},
+		"small stripes":          {flags: flags{Nodes: 3, Size: mib}, want: "0K:1x256K/ 256K:1x1024K/performance 4096K:12x1024K/capacity"},
+		"every OST":              {flags: flags{Nodes: 2, Count: -1}, want: head + "4096K:12x4096K/capacity"},
 		"told to keep":           {flags: flags{Nodes: 8, Keep: true}, want: site},
 		"one node":               {flags: flags{Nodes: 1}, want: site},
 		"a read-only mode":       {flags: flags{Nodes: 8}, mode: 0o444, want: site},
@@ -111,7 +113,7 @@ func TestNewFiles(t *testing.T) {
 			f.plant(".", join(part{0, 0, math.MaxUint64, body(mib, 1, "")}, part{0, 0, math.MaxUint64, body(mib, 2, "")}))
 		}},
 		"no overstriping": {flags: flags{Nodes: 128}, prepare: func(f *fake) { f.noOverstriping = true },
-			want: "0K:1x4096K/performance 4096K:12x4096K/capacity"},
+			want: widening + "65536K:12x4096K/capacity"},
 		"refused":  {flags: flags{Nodes: 8}, prepare: func(f *fake) { f.refuse = unix.EINVAL }, want: site, warnings: 1},
 		"no quota": {flags: flags{Nodes: 8}, prepare: func(f *fake) { f.refuse = unix.EDQUOT }, want: site, warnings: 1},
 		"an unknown default": {flags: flags{Nodes: 8}, want: "0K:2x1024K/", warnings: 1, prepare: func(f *fake) {
@@ -169,7 +171,8 @@ func TestNodesThatRaceToCreateAgree(t *testing.T) {
 		wg.Go(func() {
 			for i := range files {
 				file := must(d.Open(fmt.Sprint(i), unix.O_WRONLY|unix.O_CREAT, 0o600))
-				want := []layout.Component{{End: 4 * mib, StripeSize: 4 * mib, Count: 1}, {Start: 4 * mib, End: math.MaxInt64, StripeSize: 4 * mib, Count: nodes}}
+				want := []layout.Component{{End: 256 * kib}, {Start: 256 * kib, End: 4 * mib, StripeSize: 4 * mib, Count: 1},
+					{Start: 4 * mib, End: math.MaxInt64, StripeSize: 4 * mib, Count: nodes}}
 				if got := file.Components(); !slices.Equal(got, want) {
 					t.Errorf("node %d, file %d: %+v", node, i, got)
 				}
@@ -255,7 +258,7 @@ func TestRandomLayoutsHaveNoConflicts(t *testing.T) {
 }
 
 func TestOwnLayoutNeedsNoDirectWrites(t *testing.T) {
-	for _, s := range []lustre.Striping{{Nodes: 2}, {Nodes: 7}, {Nodes: 128}, {Nodes: 5, Size: mib}, {Nodes: 5, Size: 16 * mib}} {
+	for _, s := range []lustre.Striping{{Nodes: 2}, {Nodes: 7}, {Nodes: 128}, {Nodes: 200}, {Nodes: 100, Size: mib}, {Nodes: 5, Size: mib}, {Nodes: 5, Size: 16 * mib}} {
 		f := newFake(t)
 		p := layout.Striped(4*mib, s.Nodes, 1, create(t, f.mount(t, 0, s), "file", 0o600).Components())
 		if conflicts, owners := f.flush("file", p); conflicts != 0 || owners != s.Nodes || p.Extent != max(4*mib, s.Size) {
@@ -292,8 +295,8 @@ func TestDescribe(t *testing.T) {
 		keep          bool
 		found, advice string
 	}{
-		{"user", false, `new files get 1 stripe of 4 MiB in pool "performance" up to 4 MiB, then 8 stripes of 4 MiB in pool "capacity"`, ""},
-		{"user", true, "on the metadata server up to 256 KiB", "only 1 stripe"},
+		{"user", false, `new files get the metadata server up to 256 KiB, then 1 stripe of 4 MiB in pool "performance" up to 4 MiB, then 8 stripes of 4 MiB in pool "capacity"`, ""},
+		{"user", true, "the metadata server up to 256 KiB", "only 1 stripe"},
 		{"user/run", false, "16 OSTs; the directory's layout is 2 stripes of 1 MiB; new files keep it", "--stripe-count 8"},
 	} {
 		found, advice, err := lustre.DescribeDir(client{fake: f}, f.root+"/"+c.dir, lustre.Striping{Nodes: 8, Extent: 4 * mib, Keep: c.keep})

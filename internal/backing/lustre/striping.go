@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
-	"slices"
 
 	"github.com/rs/zerolog"
 
@@ -46,6 +45,9 @@ func (s Striping) Check() error {
 
 func (s Striping) chosen() bool { return s.Count != 0 || s.Size != 0 || s.Pool != "" }
 
+// keepsAll reports whether new files get their directory's layout, whatever that is.
+func (s Striping) keepsAll() bool { return s.Keep || s.Nodes < 2 && !s.chosen() }
+
 // whyKeep gives the reason to leave a directory's new files alone, or "". root is the filesystem's default.
 func (s Striping) whyKeep(dir lov, root *lov) string {
 	switch {
@@ -65,24 +67,49 @@ func (s Striping) whyKeep(dir lov, root *lov) string {
 	return ""
 }
 
-// request returns the layout for a new file. A small file stays on the first component's one object, since
-// Lustre makes the others only when a write reaches them. Those are overstriped so that their count is
-// granted as asked, whatever the number of OSTs.
-func (s Striping) request(dir lov) []component {
+// request returns the layout for a new file. Lustre makes a component's objects only when a write reaches it,
+// and every stat, sync and unlink visits them all. So the file starts as the directory's would, on the MDT or
+// on one object, and widens as it grows. The wide components are overstriped so that their count is granted as
+// asked, whatever the number of OSTs.
+func (s Striping) request(dir lov) (components []component) {
 	stripe := cmp.Or(s.Size, roundUp(max(s.Extent, 1), granule))
 	extent := roundUp(max(s.Extent, 1), stripe)
-	head := component{end: extent, size: stripe, count: 1}
-	bulk := component{start: extent, end: endOfFile, size: stripe, overstriped: true,
-		count: cmp.Or(s.Count, min(max(s.Nodes, 1)*int(extent/stripe), layout.MaxStripes))}
-	if s.Count < 0 {
-		bulk.count, bulk.overstriped = allOSTs, false
+	var start int64
+	var firstPool, lastPool string
+	if rest := onOSTs(dir.components); len(rest) > 0 {
+		firstPool, lastPool = rest[0].pool, rest[len(rest)-1].pool
+		if start = rest[0].start; start > 0 {
+			components = append(components, component{end: start, size: start, onMDT: true})
+		}
 	}
-	if i := slices.IndexFunc(dir.components, func(c component) bool { return !c.onMDT }); i >= 0 {
-		head.pool, bulk.pool = dir.components[i].pool, dir.components[len(dir.components)-1].pool
+	add := func(end int64, count int, pool string) {
+		if end > start {
+			components = append(components, component{start: start, end: end, size: stripe, count: count,
+				pool: cmp.Or(s.Pool, pool), overstriped: count > 1 && count != allOSTs})
+		}
+		start = end
 	}
-	head.pool, bulk.pool = cmp.Or(s.Pool, head.pool), cmp.Or(s.Pool, bulk.pool)
-	return []component{head, bulk}
+	add(roundUp(max(start, 1), extent), 1, firstPool)
+	widest := min(max(s.Nodes, 1)*int(extent/stripe), layout.MaxStripes)
+	switch {
+	case s.Count < 0:
+		widest = allOSTs
+	case s.Count > 0:
+		widest = s.Count
+	default:
+		// Each of these has an object for every stripe in its range, so no two nodes share one.
+		for count := int((growth - 1) * start / stripe); count*nearlyWidest < widest; count *= growth {
+			add(growth*start, count, lastPool)
+		}
+	}
+	add(endOfFile, widest, lastPool)
+	return components
 }
+
+const (
+	growth       = 4 // how many times further into the file each component ends than it starts
+	nearlyWidest = 3 // a component is not worth having if the last is at most this many times as wide
+)
 
 func roundUp(n, unit int64) int64 { return (n + unit - 1) / unit * unit }
 
