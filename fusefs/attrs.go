@@ -95,10 +95,10 @@ func (fs *filesystem) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.A
 		valid &^= fuse.FATTR_ATIME | fuse.FATTR_MTIME // truncating sets them
 		if fh, ok := in.GetFh(); ok {
 			own := fs.handles.get(fh)
-			own.writer.Store(in.Pid)
+			own.writtenBy(in.Pid)
 			err = fs.resize(own, path, int64(size))
 		} else if err = fs.stillNamed(h, path); err == nil {
-			err = fs.truncatePath(n.Kind, path, int64(size))
+			err = fs.truncatePath(n.Kind, path, int64(size), in.Pid)
 		}
 	}
 	// A later flush would move the time again.

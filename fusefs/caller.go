@@ -30,3 +30,15 @@ func fate(thread uint32) (exiting bool, signal int) {
 	code, _ := strconv.Atoi(string(fields[exitCodeField]))
 	return flags&flagExiting != 0, code & 0x7f
 }
+
+// writtenBy notes that a thread is changing a file. A checkpoint then waits for that process's close too.
+func (h *handle) writtenBy(thread uint32) {
+	if h.writer.Load() == thread {
+		return
+	}
+	h.writer.Store(thread)
+	h.header.WrittenBy(thread)
+	if b, ok := h.content.(block); ok {
+		b.WrittenBy(thread)
+	}
+}

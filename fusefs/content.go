@@ -63,4 +63,5 @@ func (b block) Allocate(mode uint32, _, _ int64) error {
 
 func (b block) Inode() backing.Inode { return "" }
 func (b block) Deliver() error       { return nil }
-func (b block) Abandon() error       { return b.Interrupt() }
+func (b block) Flush() error         { return b.Close(0, false) }
+func (b block) Abandon() error       { return b.Close(0, true) }

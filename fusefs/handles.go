@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/fusefs/internal/inodes"
+	"github.com/lexfs/lexfs/internal/checkpoint"
 	"github.com/lexfs/lexfs/internal/locks"
 	"github.com/lexfs/lexfs/layout"
 )
@@ -24,7 +25,8 @@ const (
 type handle struct {
 	fh      uint64
 	flags   int
-	content content // nil for a directory
+	header  *checkpoint.Header // nil unless the file is a checkpoint whose header may be written
+	content content            // nil for a directory
 	key     locks.Key
 	inode   *inode
 

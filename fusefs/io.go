@@ -26,9 +26,7 @@ func (fs *filesystem) Writev(_ <-chan struct{}, in *fuse.WriteIn, data [][]byte)
 			return 0, fs.status(err)
 		}
 	}
-	if h.writer.Load() != in.Pid {
-		h.writer.Store(in.Pid)
-	}
+	h.writtenBy(in.Pid)
 	if !h.unflushed.Load() {
 		h.unflushed.Store(true)
 	}
@@ -90,7 +88,7 @@ func (fs *filesystem) Fsync(_ <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
 
 func (fs *filesystem) Fallocate(_ <-chan struct{}, in *fuse.FallocateIn) fuse.Status {
 	h, off, n := fs.handles.get(in.Fh), int64(in.Offset), int64(in.Length)
-	h.writer.Store(in.Pid)
+	h.writtenBy(in.Pid)
 	if h.described.Load() && in.Mode != unix.FALLOC_FL_KEEP_SIZE {
 		st, err := h.content.Stat()
 		if err == nil && (in.Mode != 0 || off+n > st.Size) {
@@ -116,8 +114,8 @@ func (fs *filesystem) resize(h *handle, path string, size int64) error {
 	return h.content.Truncate(size)
 }
 
-func (fs *filesystem) truncatePath(k inodes.Kind, path string, size int64) error {
-	h, err := fs.open(path, k, unix.O_WRONLY, 0)
+func (fs *filesystem) truncatePath(k inodes.Kind, path string, size int64, thread uint32) error {
+	h, err := fs.open(path, k, unix.O_WRONLY, 0, thread)
 	if err != nil {
 		return err
 	}

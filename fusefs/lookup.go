@@ -25,7 +25,7 @@ func (fs *filesystem) kindOf(path string) inodes.Kind {
 func (fs *filesystem) stat(path string) (st unix.Stat_t, k inodes.Kind, err error) {
 	if k = fs.kindOf(path); k == inodes.Block {
 		st, err = fs.Blocks.Stat(path)
-	} else if err = fs.Blocks.Settle(path); err == nil && k == inodes.Passthrough {
+	} else if err = fs.Blocks.Await(path); err == nil && k == inodes.Passthrough {
 		st, err = fs.Backing.Stat(path)
 	} else if err == nil {
 		st, err = fs.Node.Stat(path)

@@ -130,19 +130,7 @@ func (fs *filesystem) Readlink(_ <-chan struct{}, in *fuse.InHeader) ([]byte, fu
 }
 
 func (fs *filesystem) Unlink(_ <-chan struct{}, in *fuse.InHeader, name string) fuse.Status {
-	return fs.remove(in, name, func(path string) error {
-		if fs.Blocks.IsBlock(path) {
-			return fs.Blocks.Unlink(path)
-		}
-		if err := fs.Blocks.Settle(path); err != nil {
-			return err
-		}
-		err := fs.Node.Unlink(path)
-		if _, final := fs.Rules.MatchFile(path); final && err == nil {
-			err = fs.Blocks.Removed(path)
-		}
-		return err
-	})
+	return fs.remove(in, name, fs.Blocks.Unlink)
 }
 
 func (fs *filesystem) Rmdir(_ <-chan struct{}, in *fuse.InHeader, name string) fuse.Status {
@@ -177,7 +165,7 @@ func (fs *filesystem) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldName, newN
 		return fuse.EBUSY
 	}
 	tree := fs.inodes.IsDir(from) || fs.inodes.IsDir(to)
-	err := fs.Blocks.Rename(from, to, uint(in.Flags))
+	err := fs.Blocks.Rename(from, to, uint(in.Flags), in.Pid)
 	if err == nil {
 		fs.inodes.Move(from, to, uint(in.Flags), tree)
 	}

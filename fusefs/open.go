@@ -1,6 +1,7 @@
 package fusefs
 
 import (
+	"cmp"
 	"errors"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
@@ -28,7 +29,7 @@ func kernelFlags(k inodes.Kind, flags uint32) uint32 {
 }
 
 // open returns a handle that the kernel does not know of yet.
-func (fs *filesystem) open(path string, k inodes.Kind, flags int, mode uint32) (*handle, error) {
+func (fs *filesystem) open(path string, k inodes.Kind, flags int, mode, thread uint32) (*handle, error) {
 	fh, err := fs.handles.reserve(k)
 	if err != nil {
 		return nil, err
@@ -40,26 +41,32 @@ func (fs *filesystem) open(path string, k inodes.Kind, flags int, mode uint32) (
 		h.content = fs.controls.Open(fs.Control)
 	case inodes.Block:
 		var b block
-		b.Block, err = fs.Blocks.Open(path, flags, mode)
+		b.Block, err = fs.Blocks.Open(path, flags, mode, thread)
 		h.content, h.key.Name = b, path
 	default:
-		err = fs.openOrdinary(h, path, k, mode)
+		err = fs.openOrdinary(h, path, k, mode, thread)
 	}
 	if err != nil {
+		_ = h.header.Release(false) // its home reports what matters
 		fs.handles.drop(fh)
 		return nil, err
 	}
 	return h, nil
 }
 
-func (fs *filesystem) openOrdinary(h *handle, path string, k inodes.Kind, mode uint32) (err error) {
-	if err := fs.Blocks.Settle(path); err != nil {
+func (fs *filesystem) openOrdinary(h *handle, path string, k inodes.Kind, mode, thread uint32) (err error) {
+	if err := fs.Blocks.Await(path); err != nil {
 		return err
 	}
 	flags, described := h.flags, false
-	// O_CREAT comes only for a name that was just found absent.
-	if flags&(unix.O_ACCMODE|unix.O_TRUNC) != unix.O_RDONLY && flags&unix.O_CREAT == 0 {
-		h.payload, described = fs.Blocks.Described(path)
+	if flags&(unix.O_ACCMODE|unix.O_TRUNC) != unix.O_RDONLY {
+		if h.header, err = fs.Blocks.OpenHeader(path, thread); err != nil {
+			return err
+		}
+		// O_CREAT comes only for a name that was just found absent, but a checkpoint may have been published since.
+		if flags&unix.O_CREAT == 0 || h.header != nil {
+			h.payload, described = fs.Blocks.Described(path)
+		}
 	}
 	if described && flags&unix.O_TRUNC != 0 {
 		// An open that is going to be refused must not cost the file its description.
@@ -107,7 +114,7 @@ func (fs *filesystem) mayWrite(path string) error {
 
 // discard closes a handle that no inode has. Its errors have stuck to the file and failed the job.
 func (fs *filesystem) discard(h *handle) {
-	if err := h.content.Release(); err != nil {
+	if err := errors.Join(h.content.Release(), h.header.Release(h.writer.Load() != 0)); err != nil {
 		fs.Log.Debug().Err(err).Msg("releasing a file")
 	}
 	fs.handles.drop(h.fh)
@@ -137,7 +144,7 @@ func (fs *filesystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut
 	}
 	other.giveBack()
 	if h == nil && err == nil {
-		h, err = fs.open(path, n.Kind, flags, 0)
+		h, err = fs.open(path, n.Kind, flags, 0, in.Pid)
 	}
 	if err == nil {
 		err = fs.adopt(n, h, in.Pid, in.Flags, out)
@@ -179,16 +186,16 @@ func (fs *filesystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, 
 func (fs *filesystem) create(path string, k inodes.Kind, in *fuse.CreateIn) (*handle, error) {
 	flags := openFlags(in.Flags) | unix.O_CREAT
 	if k == inodes.Block {
-		return fs.open(path, k, flags, in.Mode&0o7777&^in.Umask)
+		return fs.open(path, k, flags, in.Mode&0o7777&^in.Umask, in.Pid)
 	}
 	mode, lost := fs.creationMode(in.Mode&0o7777, in.Umask)
 	if lost == 0 {
-		return fs.open(path, k, flags, mode)
+		return fs.open(path, k, flags, mode, in.Pid)
 	}
 	// Only the call that makes the file may set its mode.
-	h, err := fs.open(path, k, flags|unix.O_EXCL, mode)
+	h, err := fs.open(path, k, flags|unix.O_EXCL, mode, in.Pid)
 	if errors.Is(err, unix.EEXIST) && flags&unix.O_EXCL == 0 {
-		return fs.open(path, k, flags, mode)
+		return fs.open(path, k, flags, mode, in.Pid)
 	} else if err != nil {
 		return nil, err
 	}
@@ -204,11 +211,16 @@ func (fs *filesystem) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 	h := fs.handles.get(in.Fh)
 	h.unflushed.Store(false)
 	var err error
-	if writer := h.writer.Load(); writer != 0 && writerKilled(in.Pid, writer) {
+	writer := h.writer.Load()
+	killed := writer != 0 && writerKilled(in.Pid, writer)
+	if b, ok := h.content.(block); ok {
+		err = b.Close(in.Pid, killed)
+	} else if killed {
 		err = h.content.Abandon()
 	} else {
 		err = h.content.Flush()
 	}
+	err = cmp.Or(err, h.header.Close(in.Pid, writer != 0))
 	fs.deliverIfLocked(h)
 	_ = fs.Locks.Flush(h.key, h.fh, in.LockOwner) // a dead home has dropped them already
 	return fs.status(err)

@@ -81,7 +81,7 @@ func (fs *filesystem) openAhead(thread uint32, path string) error {
 	}
 	next := retry{path: path, kind: r.kind, flags: r.flags, lookups: r.lookups + 1}
 	var err error
-	next.handle, err = fs.open(path, next.kind, next.flags&^unix.O_TRUNC, 0)
+	next.handle, err = fs.open(path, next.kind, next.flags&^unix.O_TRUNC, 0, thread)
 	fs.keepRetry(thread, next)
 	if errors.Is(err, unix.ENOENT) {
 		return err

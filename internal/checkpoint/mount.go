@@ -1,30 +1,34 @@
 // Package checkpoint makes the block names of the rules behave as files, while their bytes go to and come
 // from one global file. docs/block-names.md says what each operation means.
 //
-// A checkpoint's home, picked by a hash of its final name, keeps its generations. The life of a block:
+// This package is a node's side: open blocks, names, and the files that a home works on. Package home decides
+// which blocks make one dump. The life of a block:
 //
-//  1. A handle's first write joins a generation at the home, which answers with the hidden file.
+//  1. An open file registers with the home, which answers with the hidden file of a generation (writer.go).
 //  2. Each write goes through the block's view straight to shuffle. The handle notes which bytes it has
-//     written and adds them to its share of the checksum. The home is not involved.
-//  3. At close, or when another handle wants to see them, the handle hands both in.
-//  4. The hand-in that completes the last block seals the generation, and the home publishes it.
+//     written and adds them to its share of the checksum. The home is not involved (write.go).
+//  3. When the writer closes its last descriptor, the handle signs off with both. It also hands them in
+//     earlier if another handle wants to see them.
+//  4. The sign-off that completes the last block has the home publish the generation (publish.go).
 //
-// A home never calls a handle, and a handle calls other handles only with its own lock free, so neither
-// can wait for the other.
+// Locks are taken in this order: a reader's mu, its Block's mu, and then Mount.mu. A home never calls a
+// handle, and a handle calls other handles only with its own Block's lock free, so none can wait for another.
 package checkpoint
 
 import (
 	"errors"
-	"hash/fnv"
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/rs/zerolog"
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/internal/backing"
+	"github.com/lexfs/lexfs/internal/checkpoint/home"
+	"github.com/lexfs/lexfs/internal/checkpoint/process"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
 	"github.com/lexfs/lexfs/internal/wire"
 	"github.com/lexfs/lexfs/shuffle"
@@ -33,12 +37,21 @@ import (
 // fanOut bounds the calls that one operation has in flight.
 const fanOut = 32
 
+// Processes says who is behind a call. Its methods are those of process.Table.
+type Processes interface {
+	Pid(thread uint32) int
+	Describe(thread uint32) process.Caller
+	Running(process.ID) bool
+	Descriptors(id int, path string) int
+}
+
 // MountConfig is what a Mount works with. Every node of a job must have the same rules.
 type MountConfig struct {
 	Rules         *rules.Rules // may be nil
 	Node          *shuffle.Node
 	Wire          *wire.Endpoint
 	Backing       *backing.Dir
+	Processes     Processes // needed with rules
 	Job           string
 	RowsPlacement bool
 	Background    bool // the close that completes a checkpoint does not wait for it to be published
@@ -49,21 +62,27 @@ type MountConfig struct {
 type Mount struct {
 	config  *MountConfig
 	arrays  []*rules.Array
-	home    *home
+	home    *home.Home
 	handles atomic.Uint64
 
 	mu      sync.Mutex
-	writers map[key][]*Block
+	writers map[home.Key][]*Block
+	holders map[string][]*holders // by the path that they have open for writing
+	lineage map[rankOfRule][]pastWriter
+	reals   map[string]uint64 // the inodes of the real files that lookups found under block names
+	logged  complaint
+	outside string // the last checkpoint for which a rank outside the grid was reported
 }
 
 // NewMount registers its handlers with the wire, so it must come before the peers are set.
 func NewMount(c MountConfig) *Mount {
-	m := &Mount{config: &c, writers: map[key][]*Block{}}
+	m := &Mount{config: &c, writers: map[home.Key][]*Block{}, holders: map[string][]*holders{},
+		lineage: map[rankOfRule][]pastWriter{}, reals: map[string]uint64{}}
 	if c.Rules != nil {
 		m.arrays = c.Rules.Arrays
 	}
-	m.home = newHome(m.config, m.arrays)
-	methodCollect.Serve(c.Wire, m.serveCollect)
+	m.home = home.New(m.arrays, func(a *rules.Array) home.Storage { return &storage{MountConfig: m.config, array: a} }, job{m.config}, c.Log)
+	m.serve()
 	return m
 }
 
@@ -72,29 +91,21 @@ func (m *Mount) Wait() error {
 	if !m.config.Background {
 		return nil
 	}
-	return m.settleTree(".")
+	return tellHomes(m, methodAwaitAll, wire.None{})
 }
+
+// Sync is Wait, and also fails if a checkpoint is unfinished although no rank has it open.
+func (m *Mount) Sync() error { return tellHomes(m, methodSync, wire.None{}) }
 
 // Finish ends this node's work as a home, once no node writes any more. Each checkpoint that is left
 // incomplete is reported to shuffle as a failure.
-func (m *Mount) Finish() { m.home.finish() }
+func (m *Mount) Finish() { m.home.Finish() }
 
 // Warnings returns what this node found odd, though no data was lost. It is complete after Finish.
-func (m *Mount) Warnings() []string {
-	m.home.mu.Lock()
-	defer m.home.mu.Unlock()
-	return slices.Clone(m.home.warnings)
-}
+func (m *Mount) Warnings() []string { return m.home.Warnings() }
 
-func (m *Mount) settleTree(dir string) error {
-	if len(m.arrays) == 0 {
-		return nil
-	}
-	return inParallel(m.config.Wire.Nodes(), func(node int) error {
-		_, err := methodSettleTree.Call(m.config.Wire, node, dir)
-		return err
-	})
-}
+// Unfinished returns the checkpoints that have their home on this node and are waiting for ranks.
+func (m *Mount) Unfinished() []home.Progress { return m.home.Unfinished() }
 
 func inParallel(n int, do func(i int) error) error {
 	var all errgroup.Group
@@ -106,33 +117,22 @@ func inParallel(n int, do func(i int) error) error {
 }
 
 // target returns the block that a name stands for, or all the blocks of a shared file.
-func (m *Mount) target(n rules.Name) target {
-	t := target{key{slices.Index(m.arrays, n.Array), n.File}, n.Rank}
+func (m *Mount) target(n rules.Name) home.Target {
+	t := home.Target{Key: home.Key{Rule: slices.Index(m.arrays, n.Array), File: n.File}, Rank: n.Rank}
 	if n.Array.Shared() {
-		t.Rank = allRanks
+		t.Rank = home.AllRanks
 	}
 	return t
 }
 
-func hash(name string) uint64 {
-	h := fnv.New64a()
-	h.Write([]byte(name))
-	return h.Sum64()
-}
-
-// askHome sends a request to the home of the checkpoint that it is about.
-func askHome[Reply any, Request interface{ about() target }](m *Mount, method wire.Method[Request, Reply], r Request) (Reply, error) {
-	return method.Call(m.config.Wire, m.config.Wire.Home(r.about().Key.File, 0), r)
-}
-
 // look asks the home about a block, and adds what handles on any node have written and not yet told it.
 // With handIn, those writes are then with their owners too.
-func (m *Mount) look(r lookRequest, handIn bool) (lookReply, error) {
+func (m *Mount) look(r home.LookRequest, handIn bool) (home.LookReply, error) {
 	reply, err := askHome(m, methodLook, r)
 	if err != nil || len(reply.Writers) == 0 {
 		return reply, err
 	}
-	end, err := m.collect(reply.Writers, collectRequest{r.target, handIn})
+	end, err := m.collect(reply.Writers, collectRequest{r.Target, handIn})
 	if err != nil {
 		return reply, err
 	}
@@ -157,7 +157,7 @@ func (m *Mount) serveCollect(_ int, r collectRequest) (end int64, err error) {
 	writers := slices.Clone(m.writers[r.Key])
 	m.mu.Unlock()
 	for _, b := range writers {
-		if b.target.Rank != allRanks && b.target.Rank != r.Rank {
+		if b.target.Rank != home.AllRanks && b.target.Rank != r.Rank {
 			continue
 		}
 		if r.HandIn {
@@ -168,25 +168,22 @@ func (m *Mount) serveCollect(_ int, r collectRequest) (end int64, err error) {
 	return end, nil
 }
 
-func (c *MountConfig) openHidden(a *rules.Array, file, hidden string, flags int, mode uint32) (*shuffle.Handle, error) {
-	o := shuffle.OpenOptions{Name: file, Blocks: true}
-	if c.RowsPlacement {
-		o.Rows = a.Rows()
-	}
-	return c.Node.Open(hidden, flags|unix.O_RDWR, mode, o)
+// A complaint is an error that was logged.
+type complaint struct {
+	text string
+	at   time.Time
 }
 
-// blockFileSize is the size of the file that holds a rank's block.
-func blockFileSize(a *rules.Array, rank int64) int64 {
-	if a.Shared() {
-		return a.Start(a.Ranks())
-	}
-	return a.BlockSize(rank)
-}
-
-// explain logs the cause of an error, since the application gets only its errno.
+// explain logs the cause of an error, since the application gets only its errno. Ranks that meet the same
+// error together get one line.
 func (m *Mount) explain(path string, err error) error {
-	if err != nil && !errors.Is(err, unix.ENOENT) && err != unix.EEXIST { //nolint:errorlint // a bare errno says it all
+	if err == nil || errors.Is(err, unix.ENOENT) || err == unix.EEXIST { //nolint:errorlint // a bare errno says it all
+		return err
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if err.Error() != m.logged.text || time.Since(m.logged.at) > time.Minute {
+		m.logged = complaint{err.Error(), time.Now()}
 		m.config.Log.Error().Str("file", path).Msg(err.Error())
 	}
 	return err

@@ -7,9 +7,11 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cespare/xxhash/v2"
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
+	"github.com/lexfs/lexfs/internal/checkpoint/home"
 	"github.com/lexfs/lexfs/internal/checkpoint/partial"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
 	"github.com/lexfs/lexfs/internal/wire"
@@ -30,22 +32,45 @@ func (m *Mount) real(path string) (unix.Stat_t, bool, error) {
 	return st, err == nil, ifPresent(err)
 }
 
+// noteReal remembers what a lookup found, so that the open which follows need not ask the backing again.
+func (m *Mount) noteReal(path string, st unix.Stat_t) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if regular(st) {
+		m.reals[path] = st.Ino
+	} else {
+		delete(m.reals, path)
+	}
+}
+
+func (m *Mount) knownReal(path string) (file home.RealFile) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if ino, ok := m.reals[path]; ok {
+		file = home.RealFile{Path: path, Ino: ino}
+	}
+	return file
+}
+
 func regular(st unix.Stat_t) bool { return st.Mode&unix.S_IFMT == unix.S_IFREG }
 
 // Stat is lstat(2) of a block name. A real file of that name shows unless the block is being written.
 func (m *Mount) Stat(path string) (unix.Stat_t, error) {
 	st, real, err := m.real(path)
 	name, ok := m.config.Rules.Match(path)
+	if ok && err == nil {
+		m.noteReal(path, st)
+	}
 	if err != nil || real && !regular(st) {
 		return st, err
 	}
 	if ok && name.Err == nil {
-		found, err := m.look(lookRequest{target: m.target(name)}, false)
+		found, err := m.look(home.LookRequest{Target: m.target(name)}, false)
 		if err != nil {
 			return st, m.explain(path, err)
 		}
 		if found.Exists && (!real || !found.Published) {
-			return m.attributes(name, found), nil
+			return attributes(name, found), nil
 		}
 	}
 	if !real {
@@ -56,19 +81,24 @@ func (m *Mount) Stat(path string) (unix.Stat_t, error) {
 
 var uid, gid = uint32(os.Geteuid()), uint32(os.Getegid())
 
-func (m *Mount) attributes(name rules.Name, found lookReply) unix.Stat_t {
+func attributes(name rules.Name, found home.LookReply) unix.Stat_t {
 	const spread = 0x9E3779B97F4A7C15
 	t := unix.NsecToTimespec(found.Mtime)
 	return unix.Stat_t{
-		Ino:  (hash(name.File)+uint64(name.Rank)*spread)>>2 | 1<<62,
+		Ino:  (xxhash.Sum64String(name.File)+uint64(name.Rank)*spread)>>2 | 1<<62,
 		Mode: unix.S_IFREG | found.Mode, Nlink: 1, Uid: uid, Gid: gid,
 		Size: found.Size, Blksize: ioSize, Blocks: (found.Size + 511) / 512,
 		Atim: t, Mtim: t, Ctim: t,
 	}
 }
 
-// Unlink removes what Stat shows under a block name.
-func (m *Mount) Unlink(path string) error { return m.explain(path, m.unlink(path)) }
+// Unlink is unlink(2) for any name. Of a block name it removes what Stat shows.
+func (m *Mount) Unlink(path string) error {
+	if !m.IsBlock(path) {
+		return m.unlinkOrdinary(path)
+	}
+	return m.explain(path, m.unlink(path))
+}
 
 func (m *Mount) unlink(path string) error {
 	name, found, real, err := m.identify(path)
@@ -85,11 +115,11 @@ func (m *Mount) unlink(path string) error {
 }
 
 // identify says whether a block name stands for a real file, and if not for what, with all writes handed in.
-func (m *Mount) identify(path string) (name rules.Name, found lookReply, real bool, err error) {
+func (m *Mount) identify(path string) (name rules.Name, found home.LookReply, real bool, err error) {
 	st, real, err := m.real(path)
 	name, ok := m.config.Rules.Match(path)
 	if err == nil && ok && name.Err == nil && (!real || regular(st)) {
-		found, err = m.look(lookRequest{target: m.target(name), Writers: true}, true)
+		found, err = m.look(home.LookRequest{Target: m.target(name), Writers: true}, true)
 	}
 	return name, found, real && (!found.Exists || found.Published), err
 }
@@ -149,19 +179,46 @@ func (m *Mount) isDescription(path string) bool {
 	return ok && final
 }
 
-// Settle waits for any publishing in the background that would change a final name or its description.
-func (m *Mount) Settle(path string) error {
-	if !m.config.Background {
-		return nil
-	}
+// finalOf returns the checkpoint of which a path is the final name or the description.
+func (m *Mount) finalOf(path string) (rules.Name, bool) {
 	if m.isDescription(path) {
 		path = strings.TrimSuffix(path, description.Suffix)
 	}
-	return m.tell(methodSettle, path)
+	return m.config.Rules.MatchFile(path)
+}
+
+// Await waits for any publishing that would change a final name or its description, and that the caller cannot
+// know to wait for: in the background, or in another rank's close while this one turns to the header.
+func (m *Mount) Await(path string) error {
+	name, ok := m.finalOf(path)
+	if !ok || !m.config.Background && name.Array.Offset == 0 {
+		return nil
+	}
+	_, err := askHome(m, methodAwaitFile, m.target(name))
+	return err
+}
+
+// unlinkOrdinary leaves a checkpoint and its description to their home while they may be the last good ones.
+func (m *Mount) unlinkOrdinary(path string) error {
+	name, ok := m.finalOf(path)
+	if !ok {
+		return m.config.Node.Unlink(path)
+	}
+	method := methodDefer
+	if path != name.File {
+		method = methodDeferred
+	}
+	if deferred, err := askHome(m, method, m.target(name)); deferred || err != nil {
+		return err
+	}
+	if err := m.config.Node.Unlink(path); err != nil || path != name.File {
+		return err
+	}
+	return m.Removed(path)
 }
 
 // tell sends a bare request to the home of a final name. Any other name has no home.
-func (m *Mount) tell(method wire.Method[target, nothing], file string) error {
+func (m *Mount) tell(method wire.Method[home.Target, wire.None], file string) error {
 	name, ok := m.config.Rules.MatchFile(file)
 	if !ok {
 		return nil
@@ -172,13 +229,16 @@ func (m *Mount) tell(method wire.Method[target, nothing], file string) error {
 
 // Described reports whether an ordinary file has a description, and the offset from which that vouches for it.
 func (m *Mount) Described(path string) (from int64, ok bool) {
+	name, final := m.config.Rules.MatchFile(path)
+	if final && name.Array.Offset > 0 {
+		return name.Array.Offset, true // its home must hear of a change to the payload in any case
+	}
 	d, err := description.Read(m.config.Backing, path)
 	if d == nil {
 		return 0, errors.Is(err, description.ErrVersion)
 	}
 	// A description that is copied in before its file does not describe that file yet.
 	st, err := m.config.Backing.Stat(path)
-	_, final := m.config.Rules.MatchFile(path)
 	return d.Offset, err == nil && (st.Size == d.Size() || final && st.Size > 0)
 }
 

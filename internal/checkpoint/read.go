@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/geometry"
+	"github.com/lexfs/lexfs/internal/checkpoint/home"
 	"github.com/lexfs/lexfs/layout"
 	"github.com/lexfs/lexfs/shuffle"
 )
@@ -24,13 +25,15 @@ type reader struct {
 	// anyGhosts lets ghost sites be read before the neighbours have written them.
 	anyGhosts bool
 
-	mu     sync.Mutex
-	rank   int64
-	shape  *geometry.Block // nil until the first look
-	found  lookReply
-	real   bool
-	file   *shuffle.Handle
-	source string // the name by which file was opened
+	mu      sync.Mutex
+	rank    int64
+	shape   *geometry.Block // nil until the first look
+	draft   bool            // shape is for a hidden file
+	found   home.LookReply
+	real    bool
+	file    *shuffle.Handle
+	reading reading
+	source  string // the name by which file was opened
 }
 
 // ReadAt is short, with a nil error, only at the end of the file.
@@ -55,11 +58,8 @@ func (b *Block) ReadAt(p []byte, off int64) (int, error) {
 // open refuses at once what no read could get.
 func (r *reader) open() error {
 	b := r.block
-	if b.target.Rank == allRanks {
-		// Which block will be read is not known yet, and none must count as read.
-		return r.find(lookRequest{target: target{b.target.Key, 0}, Read: true, Probe: true})
-	}
-	return r.find(lookRequest{target: b.target, Read: true})
+	// Of a shared file, the first block stands for all.
+	return r.find(home.LookRequest{Target: home.Target{Key: b.target.Key, Rank: max(b.target.Rank, 0)}, Read: true})
 }
 
 func (r *reader) stat() (unix.Stat_t, bool) {
@@ -70,8 +70,8 @@ func (r *reader) stat() (unix.Stat_t, bool) {
 	case r.real:
 		st, err := r.file.Stat()
 		return st, err == nil
-	case r.found.Published && r.block.target.Rank != allRanks:
-		return r.block.mount.attributes(r.block.name, r.found), true
+	case r.found.Published && r.block.target.Rank != home.AllRanks:
+		return attributes(r.block.name, r.found), true
 	}
 	return unix.Stat_t{}, false
 }
@@ -79,13 +79,13 @@ func (r *reader) stat() (unix.Stat_t, bool) {
 // read reads from one block.
 func (r *reader) read(p []byte, off int64) (int, error) {
 	a, t, start := r.block.name.Array, r.block.target, int64(0)
-	if t.Rank == allRanks {
+	if t.Rank == home.AllRanks {
 		t.Rank = min(a.Locate(off), a.Ranks()-1)
 		start = a.Start(t.Rank)
 	}
-	settled := r.real || r.found.Published && r.shape != nil && (r.rank == t.Rank || off >= blockFileSize(a, t.Rank))
-	if r.stale.Swap(false) || !settled || !r.real && off >= r.found.Size && r.found.Size < blockFileSize(a, t.Rank) {
-		if err := r.find(lookRequest{target: t, Read: true, Off: off - start, N: int64(len(p))}); err != nil {
+	fixed := r.real || r.found.Published && r.shape != nil && (r.rank == t.Rank || off >= a.NameSize(t.Rank))
+	if r.stale.Swap(false) || !fixed || !r.real && off >= r.found.Size && r.found.Size < a.NameSize(t.Rank) {
+		if err := r.find(home.LookRequest{Target: t, Read: true, Off: off - start, N: int64(len(p))}); err != nil {
 			return 0, err
 		}
 	}
@@ -101,7 +101,11 @@ func (r *reader) read(p []byte, off int64) (int, error) {
 	}
 	switch {
 	case r.found.Published:
-		return r.shape.Read(off, p, r.found.Prefix, r.fetch)
+		n, err := r.shape.Read(off, p, r.found.Prefix, r.fetch)
+		if err != nil {
+			return 0, err
+		}
+		return n, r.sum(p[:n], off)
 	case r.found.Hidden == "":
 		clear(p)
 		return len(p), nil
@@ -137,7 +141,7 @@ func (r *reader) readUnpublished(p []byte, off int64) (int, error) {
 	if _, err := r.shape.Read(off, p, r.found.Prefix, sparse(r.file)); err != nil {
 		return 0, err
 	}
-	for _, hole := range r.found.Covered.gaps(off, off+int64(len(p))) {
+	for _, hole := range r.found.Covered.Gaps(off, off+int64(len(p))) {
 		clear(p[hole[0]-off : hole[1]-off])
 	}
 	return len(p), nil
@@ -147,11 +151,11 @@ var errMoved = errors.New("this node does not see the file that the checkpoint's
 
 // find looks for the block and opens the file that holds it. Publishing may come between the two, and a
 // node's cache of the backing directory may lag.
-func (r *reader) find(request lookRequest) error {
+func (r *reader) find(request home.LookRequest) error {
 	for pause := time.Millisecond; ; pause *= 2 {
 		err := r.findOnce(request)
 		if err != nil {
-			r.found, r.real = lookReply{}, false
+			r.found, r.real = home.LookReply{}, false
 		}
 		if !errors.Is(err, errMoved) || pause > 4*time.Second {
 			return err
@@ -160,20 +164,23 @@ func (r *reader) find(request lookRequest) error {
 	}
 }
 
-func (r *reader) findOnce(request lookRequest) (err error) {
+func (r *reader) findOnce(request home.LookRequest) (err error) {
 	b, m := r.block, r.block.mount
-	if r.found, r.real = (lookReply{}), false; b.name.Err == nil {
+	if r.found, r.real = (home.LookReply{}), false; b.name.Err == nil {
+		request.Launch = b.launch()
 		if r.found, err = m.look(request, true); err != nil {
 			return err
 		}
-		if r.shape == nil || r.rank != request.Rank {
-			if r.shape, err = b.name.Array.Block(request.Rank); err != nil {
+		shape := b.name.Array.Block
+		if r.found.Hidden != "" {
+			shape = b.name.Array.Draft
+		}
+		if r.shape == nil || r.rank != request.Rank || r.draft != (r.found.Hidden != "") {
+			if r.shape, err = shape(request.Rank); err != nil {
 				return err
 			}
 		}
-		if r.rank = request.Rank; request.Probe {
-			r.shape = nil
-		}
+		r.rank, r.draft = request.Rank, r.found.Hidden != ""
 	}
 	if r.found.Hidden != "" {
 		return r.use(r.found.Hidden, 0)
@@ -183,7 +190,7 @@ func (r *reader) findOnce(request lookRequest) (err error) {
 	case err != nil:
 		return err
 	case real && r.found.Published:
-		return fmt.Errorf("both %s and %s exist, and either may be the one to restart from; remove one of them: %w", b.path, b.name.File, unix.EEXIST)
+		return r.refuse(fmt.Errorf("both %s and %s exist, and either may be the one to restart from; remove one of them: %w", b.path, b.name.File, unix.EEXIST))
 	case r.found.Published:
 		return r.use(b.name.File, r.found.Ino)
 	case r.found.Exists:

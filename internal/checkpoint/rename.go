@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
+	"github.com/lexfs/lexfs/internal/checkpoint/home"
 	"github.com/lexfs/lexfs/internal/checkpoint/partial"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
 	"github.com/lexfs/lexfs/layout"
@@ -18,11 +19,11 @@ import (
 
 // Rename is renameat2(2) for any two names. To or from a block it copies the bytes, makes the copy durable,
 // and only then removes the source.
-func (m *Mount) Rename(from, to string, flags uint) error {
-	if err := cmp.Or(m.Settle(from), m.Settle(to)); err != nil {
+func (m *Mount) Rename(from, to string, flags uint, thread uint32) error {
+	if err := cmp.Or(m.Await(from), m.Await(to)); err != nil {
 		return err
 	}
-	var found lookReply
+	var found home.LookReply
 	st, real, err := m.real(from)
 	if err == nil && m.IsBlock(from) {
 		_, found, real, err = m.identify(from)
@@ -42,7 +43,7 @@ func (m *Mount) Rename(from, to string, flags uint) error {
 	} else if err == nil && st.Mode&unix.S_IFMT == unix.S_IFDIR {
 		return unix.EISDIR
 	}
-	if err = m.move(from, to, real, found); err != nil {
+	if err = m.move(from, to, real, found, thread); err != nil {
 		err = m.explain(from, fmt.Errorf("cannot rename it to %s: %w", to, err))
 	}
 	return err
@@ -53,7 +54,7 @@ func (m *Mount) Rename(from, to string, flags uint) error {
 func (m *Mount) renameReal(from, to string, st unix.Stat_t, flags uint) error {
 	c := m.config
 	if st.Mode&unix.S_IFMT == unix.S_IFDIR {
-		if err := m.settleTree(from); err != nil {
+		if err := tellHomes(m, methodMoveDir, from); err != nil {
 			return m.explain(from, err)
 		}
 		return c.Node.Rename(from, to, flags)
@@ -103,7 +104,7 @@ func (m *Mount) moveDescription(from, to string) error {
 }
 
 // move renames by copying. The source is a real file, or else the block that was found.
-func (m *Mount) move(from, to string, real bool, found lookReply) (err error) {
+func (m *Mount) move(from, to string, real bool, found home.LookReply, thread uint32) (err error) {
 	source, _ := m.config.Rules.Match(from)
 	target, toBlock := m.config.Rules.Match(to)
 	if !real && toBlock && m.target(source) == m.target(target) {
@@ -128,7 +129,7 @@ func (m *Mount) move(from, to string, real bool, found lookReply) (err error) {
 		if !found.Published && !found.Whole {
 			return fmt.Errorf("it is not completely written: %w", unix.EBUSY)
 		}
-		b, err := m.Open(from, unix.O_RDONLY, 0)
+		b, err := m.Open(from, unix.O_RDONLY, 0, 0)
 		if err != nil {
 			return err
 		}
@@ -136,7 +137,7 @@ func (m *Mount) move(from, to string, real bool, found lookReply) (err error) {
 		in, b.reader.anyGhosts = b, source.Array == target.Array && source.Rank == target.Rank
 	}
 	if toBlock {
-		err = m.copyToBlock(in, to, target, found)
+		err = m.copyToBlock(in, to, target, found, thread)
 	} else {
 		err = m.copyToFile(in, to, found)
 	}
@@ -149,13 +150,13 @@ func (m *Mount) move(from, to string, real bool, found lookReply) (err error) {
 	return m.unlink(from)
 }
 
-func (m *Mount) copyToBlock(in io.ReaderAt, to string, name rules.Name, source lookReply) (err error) {
-	if name.Err == nil && source.Size != blockFileSize(name.Array, name.Rank) {
-		err = fmt.Errorf("it has %d bytes, but the rule gives that block %d: %w", source.Size, blockFileSize(name.Array, name.Rank), unix.EINVAL)
+func (m *Mount) copyToBlock(in io.ReaderAt, to string, name rules.Name, source home.LookReply, thread uint32) (err error) {
+	if name.Err == nil && source.Size != name.Array.NameSize(name.Rank) {
+		err = fmt.Errorf("it has %d bytes, but the rule gives that block %d: %w", source.Size, name.Array.NameSize(name.Rank), unix.EINVAL)
 		m.config.Node.Report(name.File, fmt.Errorf("a file could not become %s, and keeps its own name: %w", to, err))
 		return err
 	}
-	b, err := m.Open(to, unix.O_WRONLY|unix.O_CREAT|unix.O_TRUNC, source.Mode)
+	b, err := m.Open(to, unix.O_WRONLY|unix.O_CREAT|unix.O_TRUNC, source.Mode, thread)
 	if err != nil {
 		return err
 	}
@@ -168,16 +169,16 @@ func (m *Mount) copyToBlock(in io.ReaderAt, to string, name rules.Name, source l
 		err = b.Sync()
 	}
 	if err == nil {
-		err = b.Flush()
+		err = b.signOff(home.Closed)
 	}
 	if err == nil && m.config.Background {
 		// The source may be the last name of a published file, which must outlive its successor's publishing.
-		_, err = askHome(m, methodSettle, b.target)
+		_, err = askHome(m, methodAwaitFile, b.target)
 	}
 	return err
 }
 
-func (m *Mount) copyToFile(in io.ReaderAt, to string, source lookReply) error {
+func (m *Mount) copyToFile(in io.ReaderAt, to string, source home.LookReply) error {
 	c := m.config
 	hidden := partial.Name(c.Job, to)
 	file, err := c.Node.Open(hidden, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL, source.Mode, shuffle.OpenOptions{Name: to})

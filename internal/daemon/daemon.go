@@ -16,6 +16,7 @@ import (
 	"github.com/lexfs/lexfs/fusefs"
 	"github.com/lexfs/lexfs/internal/backing"
 	"github.com/lexfs/lexfs/internal/checkpoint"
+	"github.com/lexfs/lexfs/internal/checkpoint/process"
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/locks"
 	"github.com/lexfs/lexfs/internal/mounts"
@@ -179,7 +180,7 @@ func (d *Daemon) assemble() (err error) {
 	}
 	d.locks = locks.New(d.wire)
 	d.blocks = checkpoint.NewMount(checkpoint.MountConfig{
-		Rules: c.Rules, Node: d.node, Wire: d.wire, Backing: d.files, Job: c.Job,
+		Rules: c.Rules, Node: d.node, Wire: d.wire, Backing: d.files, Job: c.Job, Processes: process.NewTable(mounts.Resolve(c.Mountpoint)),
 		RowsPlacement: c.Placement == "rows", Background: background, Log: c.Log,
 	})
 	d.barrier = newBarrier(d.wire, c.Nodes, c.PeerTimeout, d.conclude)
@@ -277,7 +278,7 @@ func (d *Daemon) knownProblems() (v problems) {
 
 // sync makes the whole job's data durable.
 func (d *Daemon) sync() (v problems) {
-	waitErr, syncErr := d.blocks.Wait(), d.node.SyncAll()
+	waitErr, syncErr := d.blocks.Sync(), d.node.SyncAll()
 	known, errs := askAll(d.wire, d.cfg.Nodes, methodFailures, none{})
 	for node, theirs := range known {
 		if v.merge(theirs); errs[node] != nil {

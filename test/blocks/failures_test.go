@@ -97,13 +97,95 @@ func TestAShortBlockIsNotCompletedByTheNextDump(t *testing.T) {
 	j.write("next", 2, 1, 2)
 	j.wantPublished("next", 2)
 
-	short("doubt")
-	f := j.open(j.path("doubt", 3), os.O_WRONLY|os.O_TRUNC)
-	wantErrno(t, os.WriteFile(j.path("doubt", 0), j.block(2, 0), 0o644), syscall.EIO)
+	// Rank 3 is first into the next dump, which looks like a retry until its bytes are seen.
+	j.write("first", 0, 0, 1, 2, 3)
+	short("first")
+	j.write("first", 2, 3)
+	j.wantPublished("first", 0)
+	wantBytes(t, j.path("first", 3), j.block(2, 3))
+	j.write("first", 2, 0, 1, 2)
+
+	short("overtaken")
+	f := j.open(j.path("overtaken", 3), os.O_WRONLY|os.O_TRUNC)
+	j.write("overtaken", 2, 0)
 	j.writeAt(f, j.block(2, 3), 0)
-	wantErrno(t, f.Close(), syscall.EIO)
-	wantAbsent(t, j.final("doubt"))
+	must(t, f.Close())
+
+	short("untruncated")
+	f = j.open(j.path("untruncated", 3), os.O_WRONLY)
+	j.writeAt(f, j.block(2, 3), 0)
+	must(t, f.Close())
+
 	j.wantFailure("next.lat", "no telling which dump")
+	j.wantPublished("first", 2)
+	wantAbsent(t, j.final("overtaken"))
+	wantAbsent(t, j.final("untruncated"))
+}
+
+func TestAnEmptyBlockCountsAsADump(t *testing.T) {
+	j := start(t, small(), jobtest.Options{})
+	for _, step := range []string{"last", "first"} {
+		j.write(step, 1, 0, 1, 2, 3)
+		j.write(step, 2, 0, 1, 2)
+		must(t, os.WriteFile(j.path(step, 3), nil, 0o644))
+	}
+	j.write("last", 3, 0, 1, 2, 3)
+	j.wantPublished("last", 3)
+	j.write("first", 3, 3, 0, 1, 2)
+	j.wantPublished("first", 1)
+
+	// Ranks that all try out their names first stay level.
+	for dump := range 2 {
+		for rank := range 4 {
+			must(t, os.WriteFile(j.path("habit", rank), nil, 0o644))
+			j.write("habit", dump, rank)
+		}
+		j.wantPublished("habit", dump)
+	}
+	j.wantFailure("last.lat", "first.lat")
+	j.wantPublished("first", 1)
+}
+
+func TestSyncFailsWhileNobodyIsFinishingACheckpoint(t *testing.T) {
+	j := start(t, small(), jobtest.Options{})
+	wantSync := func(code int, text string) {
+		t.Helper()
+		if r := jobtest.Lexfs(t, "sync", j.Mounts[1]); r.Code != code || !strings.Contains(r.Stderr, text) {
+			t.Fatalf("sync gave status %d and %q, want %d and %q", r.Code, r.Stderr, code, text)
+		}
+	}
+	j.write("x", 1, 0, 1, 2)
+	f := j.open(j.path("x", 3), os.O_CREATE|os.O_WRONLY)
+	j.writeAt(f, j.block(1, 3)[:50], 0)
+	wantSync(0, "")
+	must(t, f.Close())
+	wantSync(1, "short: rank 3")
+	f = j.open(j.path("x", 3), os.O_WRONLY)
+	j.writeAt(f, j.block(1, 3)[50:], 50)
+	must(t, f.Close())
+	wantSync(0, "")
+	j.wantPublished("x", 1)
+}
+
+func TestARestartChecksTheSum(t *testing.T) {
+	rule := small()
+	rule.Halo, rule.Swap, rule.Records, rule.Subrecord = []int{1, 1, 0}, 8, 1, 1<<30
+	j := start(t, rule, jobtest.Options{})
+	j.write("x", 1, 0, 1, 2, 3)
+	for rank := range 4 {
+		wantBytes(t, j.path("x", rank), j.block(1, rank))
+	}
+	j.writeAt(j.open(j.final("x"), os.O_WRONLY), []byte("12345678"), 1000)
+	for rank := range 3 {
+		f, got := j.open(j.path("x", rank), os.O_RDONLY), make([]byte, len(j.block(1, rank)))
+		for _, p := range [][2]int{{701, len(got)}, {13, 900}, {0, 20}} {
+			_, err := f.ReadAt(got[p[0]:p[1]], int64(p[0]))
+			must(t, err)
+		}
+	}
+	_, err := os.ReadFile(j.path("x", 3))
+	wantErrno(t, err, syscall.EIO)
+	j.wantFailure("x.lat is corrupt")
 }
 
 func TestAKilledRanksBlockIsNotPublished(t *testing.T) {

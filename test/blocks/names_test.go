@@ -211,18 +211,26 @@ func TestRestartingFromOldPerRankFiles(t *testing.T) {
 		wantBytes(t, j.path("x", rank), j.block(1, rank))
 	}
 
-	j.write("x", 2, 0, 1, 2, 3)
-	j.wantPublished("x", 2)
+	// The old files last until the checkpoint that was written over them is published.
+	j.write("x", 2, 0, 1, 2)
 	wantBytes(t, filepath.Join(j.Backing, "b.x.2"), j.block(1, 2))
-	if _, err := os.ReadFile(j.path("x", 2)); err == nil {
+	j.write("x", 2, 3)
+	j.Stop()
+	wantListing(t, j.Backing, "x.lat", "x.lat.json")
+
+	j = start(t, small(), jobtest.Options{Backing: []string{j.Backing}})
+	wantBytes(t, j.path("x", 2), j.block(2, 2))
+	must(t, os.WriteFile(filepath.Join(j.Backing, "b.x.1"), j.block(1, 1), 0o644))
+	if _, err := os.ReadFile(j.path("x", 1)); err == nil {
 		t.Error("a block was read although it could mean two things")
 	}
-
-	j.remove("x", 0, 1, 2, 3)
+	j.remove("x", 1)
 	j.wantPublished("x", 2)
-	wantBytes(t, j.path("x", 2), j.block(2, 2))
 	j.Stop()
-	j.wantLogged("both b.x.2 and x.lat exist")
+	j.wantLogged("both b.x.1 and x.lat exist")
+	if strings.Contains(logs(j.Job), "only some blocks") {
+		t.Error("a read that lexfs refused was blamed on the rule")
+	}
 }
 
 func TestOverANetworkFilesystem(t *testing.T) {

@@ -50,6 +50,8 @@ func (s *surveyor) look(name string, mayBeDescribed bool) []finding {
 		f.File = f.File.judged(Corrupt, "%v", err)
 	case err != nil:
 		f.File = f.File.judged(Unreadable, "%v", err)
+	case d != nil && d.Offset > 0 && st.Size <= d.Offset && d.Checksum == (description.Checksum{}):
+		f.File = f.File.judged(Incomplete, "it has only its header")
 	case d != nil && d.Size() != st.Size:
 		f.File = f.File.judged(Corrupt, "it has %d bytes but its description gives %d", st.Size, d.Size())
 	case d != nil:

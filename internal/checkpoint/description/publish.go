@@ -64,6 +64,19 @@ func Publish(dir *backing.Dir, hidden, file string, d *Description, rename func(
 	return errors.Join(err, dir.SyncDir(parent))
 }
 
+// Add describes a file that has no description. The text is first written under a name that begins with hidden.
+func Add(dir *backing.Dir, hidden, file string, d *Description) error {
+	fresh := extend(hidden, Suffix)
+	err := write(dir, file, fresh, d)
+	if err == nil {
+		err = dir.Rename(fresh, file+Suffix, 0)
+	}
+	if err != nil {
+		return errors.Join(err, ifPresent(dir.Unlink(fresh)))
+	}
+	return dir.SyncDir(path.Dir(file))
+}
+
 // extend adds a suffix to a name, shortening the name if the two would be too long.
 func extend(name, suffix string) string {
 	dir, base := path.Split(name)

@@ -228,3 +228,11 @@ func (r *Rules) FileDirs(dir string, list func(dir string) []string) []string {
 	slices.Sort(all)
 	return slices.Compact(all)
 }
+
+// NameSize is the size of the file that holds a rank's block: the block itself, or a shared file of all of them.
+func (a *Array) NameSize(rank int64) int64 {
+	if a.Shared() {
+		return a.Start(a.Ranks())
+	}
+	return a.BlockSize(rank)
+}

@@ -1,0 +1,223 @@
+package home
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+
+	"golang.org/x/sys/unix"
+)
+
+// A code that deletes its last checkpoint takes the next to be safe, which it is not until it is published. So a
+// deleted file stays for as long as it may be the last good one.
+
+// history is what became of a rule's generations.
+type history struct {
+	files       map[string]publication // those that this job has published, while they exist
+	newest      map[string]string      // the latest of them in each series
+	lost        uint64                 // the serial of the latest generation that failed
+	warnedShort bool
+}
+
+type publication struct {
+	serial      uint64
+	headerFirst bool
+}
+
+var numbers = regexp.MustCompile(`[0-9]+`)
+
+// series is the same for names that differ only in their numbers, as the steps of one field do.
+func series(file string) string { return numbers.ReplaceAllString(file, "0") }
+
+func (h *history) add(file string, p publication) {
+	if h.files[h.newest[series(file)]].serial < p.serial {
+		h.newest[series(file)] = file
+	}
+	h.files[file] = p
+}
+
+func (h *history) remove(file string) {
+	delete(h.files, file)
+	if h.newest[series(file)] == file {
+		delete(h.newest, series(file))
+	}
+}
+
+// needed reports whether a dump that is newer than the published file is unfinished or lost, with none to show for it.
+func (c *checkpoint) needed() bool {
+	if newest, ok := c.history.newest[series(c.file)]; ok && newest != c.file {
+		return false
+	}
+	serial := c.history.files[c.file].serial
+	for _, other := range c.checkpoints {
+		if other != c && slices.ContainsFunc(other.generations, func(g *generation) bool { return g.serial > serial && g.present > 0 }) {
+			return true
+		}
+	}
+	return c.history.lost > serial
+}
+
+// Unlink removes the newest version of a block. The published file goes only with the last of its names.
+func (h *Home) Unlink(t Target) error {
+	return h.run(t, func(c *checkpoint) error {
+		c.awaitPublished()
+		now, err := c.look(LookRequest{Target: t, Writers: true}, c.published)
+		switch {
+		case err != nil:
+			return err
+		case !now.Exists:
+			return unix.ENOENT
+		case len(now.Writers) > 0:
+			return fmt.Errorf("node %d is writing to it: %w", now.Writers[0], unix.EBUSY)
+		}
+		name := c.nameOf(t.Rank)
+		c.unlinked[name] = c.unlinked[name] || now.Published
+		if c.array.Shared() {
+			for len(c.generations) > 0 {
+				c.drop(c.generations[0], c.generations[0].reported)
+			}
+		} else if !now.Published {
+			c.withdraw(t.Rank)
+		}
+		if len(c.generations) == 0 && c.evidence.doubt == skewed {
+			c.evidence.doubt = certain
+		}
+		if !now.Published {
+			defer c.removeUnneeded()
+		}
+		return c.removeIfUnwanted()
+	})
+}
+
+// withdraw takes a block out of an unpublished generation.
+func (c *checkpoint) withdraw(rank int64) {
+	i, b := c.newest(rank)
+	if b.state == writing {
+		c.startOver(i, rank)
+	}
+	g, next := c.generations[i], status{state: deleted, absent: true}
+	if b.state == writing {
+		next.state = writing
+	}
+	g.set(b, next)
+	for id := range b.writers {
+		g.signOff(b, id)
+	}
+	c.serial++
+	b.ticket, b.killed = c.serial, false
+	b.cut(0, writerID{})
+	g.state, g.begun = filling, g.begun && g.present > 0
+	c.dropPassed()
+}
+
+// deletions counts the published blocks that were deleted.
+func (c *checkpoint) deletions() (n int64) {
+	for _, meant := range c.unlinked {
+		if meant {
+			n++
+		}
+	}
+	return n
+}
+
+// removeIfUnwanted deletes the published file once all its blocks are deleted. It stays while a successor is
+// being written, since some codes delete each block just before they write it again.
+func (c *checkpoint) removeIfUnwanted() error {
+	names := c.array.Ranks()
+	if c.array.Shared() {
+		names = 1
+	}
+	all := int64(len(c.unlinked)) == names
+	if len(c.generations) > 0 && !all || slices.ContainsFunc(c.generations, func(g *generation) bool { return g.present > 0 }) {
+		return nil
+	}
+	st, exists, err := c.published()
+	switch {
+	case err != nil:
+		return err
+	case !exists:
+	case !all || c.deletions() < names:
+		return nil
+	case st.Size != c.array.FileSize():
+		c.warn("%s was kept although its blocks were deleted, because it is not of the size that the rule gives", c.file)
+	case c.needed():
+		c.removal = &st
+		return nil
+	default:
+		if err := c.storage.Remove(c.file); err != nil {
+			return err
+		}
+	}
+	c.forget()
+	return nil
+}
+
+// Defer is asked before a final name is unlinked. It reports whether the file is still needed, in which case
+// the home will remove it when it no longer is.
+func (h *Home) Defer(t Target) (bool, error) {
+	return with(h, t, func(c *checkpoint) (bool, error) {
+		c.awaitPublished()
+		st, exists, err := c.published()
+		if exists && st.Size == c.array.FileSize() && c.needed() {
+			c.removal = &st
+		}
+		return c.removal != nil, err
+	})
+}
+
+// Deferred reports whether a file has been deleted and is waiting to go.
+func (h *Home) Deferred(t Target) (bool, error) {
+	return with(h, t, func(c *checkpoint) (bool, error) {
+		c.awaitPublished()
+		return c.removal != nil, nil
+	})
+}
+
+// removeUnneeded removes the deleted files that were waiting for a newer one.
+func (r *rule) removeUnneeded() {
+	for file, c := range r.checkpoints {
+		if c.removal == nil || slices.ContainsFunc(c.generations, func(g *generation) bool { return g.present > 0 }) || c.needed() {
+			continue
+		}
+		c := r.use(file)
+		st, exists, err := c.published()
+		if exists && st.Ino == c.removal.Ino && st.Mtim == c.removal.Mtim {
+			err = c.storage.Remove(file)
+		}
+		if err != nil {
+			c.warn("%s was deleted, but cannot be removed: %v", file, err)
+		}
+		c.forget()
+		c.done()
+	}
+}
+
+func (c *checkpoint) warnIfKept() {
+	if c.removal != nil {
+		c.removeUnneeded()
+	}
+	if n := c.deletions(); c.removal != nil {
+		c.warn("%s was kept although it was deleted, because the dump after it was not published", c.file)
+	} else if n > 0 {
+		c.warn("%s was kept, because only %d of its %d blocks were deleted", c.file, n, c.array.Ranks())
+	}
+}
+
+// Forget is told that a published file has gone, or is no longer what was published.
+func (h *Home) Forget(t Target) error {
+	return h.run(t, func(c *checkpoint) error {
+		c.forget()
+		return nil
+	})
+}
+
+func (c *checkpoint) forget() {
+	clear(c.unlinked)
+	c.changes++
+	c.removal, c.header.own.Payload = nil, false
+	if p := c.header.pending; p != nil && p.owner == nil {
+		c.header.pending = nil
+	}
+	c.history.remove(c.file)
+	delete(c.restarts, c.file)
+}
