@@ -2,7 +2,6 @@ package main
 
 import (
 	"errors"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -70,9 +69,6 @@ func (f *daemonFlags) daemon(cmd *cobra.Command) (c daemon.Config, err error) {
 	}
 	if f.rulesFile != "" {
 		c.Rules, err = rules.Load(f.rulesFile)
-		if err == nil && slices.ContainsFunc(c.Rules.Arrays, func(a *rules.Array) bool { return a.Listed || a.Npy }) {
-			err = exit.Errorf(exit.Usage, "a mount cannot serve rules with part or header; use lexfs convert")
-		}
 	}
 	return c, err
 }

@@ -93,6 +93,11 @@ func (s *storage) Describe(file string, st unix.Stat_t) (*home.Source, error) {
 	if err != nil {
 		return nil, err
 	}
+	if s.array.Npy {
+		if err := s.withFile(file, unix.O_RDONLY, func(f *shuffle.Handle) error { return s.array.Outline().CheckHeader(readerAt{f}) }); err != nil {
+			return nil, err
+		}
+	}
 	source := &home.Source{Prefix: prefix}
 	var sum description.Checksum
 	if d != nil {

@@ -19,7 +19,6 @@ import (
 func summing(sum func(off int64, p []byte)) geometry.Sink {
 	return geometry.Sink{
 		Sum:    sum,
-		Sites:  func(*layout.View, int64, []byte) error { return nil },
 		Prefix: func(int64, []byte) {},
 		Marker: func(int64, bool) {},
 	}
@@ -82,7 +81,7 @@ func (b *Block) writeFirst(data []byte, off int64) (int, error) {
 	}
 	if room := s.start + s.shape.Size() - off; room < int64(len(data)) {
 		if b.target.Rank != home.AllRanks || s.rank == b.name.Array.Ranks()-1 {
-			return 0, fmt.Errorf("%s is too long: a write ends at byte %d, but the rule gives it %d bytes; check global, grid, element, halo, records and prefix: %w",
+			return 0, fmt.Errorf("%s is too long: a write ends at byte %d, but the rule gives it %d bytes; check global, grid, element, halo, records and prefix, or the parts: %w",
 				b.path, uint64(off)+uint64(len(data)), s.start+s.shape.Size(), unix.EFBIG)
 		}
 		data = data[:room]

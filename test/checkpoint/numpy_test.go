@@ -59,6 +59,11 @@ case("deep", (3, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 10), "u1", "C")
 	for _, name := range []string{joined + "/thin.npy", dir + "/want/thin.npy", dir + "/thin.0.npy"} {
 		must(t, os.WriteFile(name, bytes.Replace(read(t, name), []byte(">c16"), []byte("<c16"), 1), 0o644))
 	}
+	jobtest.NeedFUSE(t)
+	r := jobtest.Lexfs(t, "run", dir+"/want", "--local-nodes", "1", "--memory", "64MiB", "--rules", rules, "--", "sh", "-c", `cat "$LEXFS_DIR/0/thin.0.npy"`)
+	if r.Code == 0 || !strings.Contains(r.Stderr, ".npy header is not") {
+		t.Errorf("through a mount: %+v", r)
+	}
 	for _, args := range [][]string{{"check", joined}, {"convert", "split", dir + "/want", split, "--rules", rules}, {"convert", "join", dir, joined, "--rules", rules}} {
 		if r := jobtest.Lexfs(t, args...); r.Code != 1 || !strings.Contains(r.Stdout+r.Stderr, ".npy header is not {'descr': '>c16'") {
 			t.Errorf("%s: %+v", args, r)

@@ -18,12 +18,6 @@ const (
 	piece   = 512 << 10
 )
 
-// SumPayload is SumParts for a file of one array.
-func SumPayload(r io.ReaderAt, d *Description) (Checksum, error) {
-	sums, err := SumParts(r, d)
-	return sums.Total(), err
-}
-
 // SumParts reads the payload of a file, with several readers at once, and returns its checksums.
 func SumParts(r io.ReaderAt, d *Description) (Sums, error) {
 	var (

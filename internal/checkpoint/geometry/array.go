@@ -46,9 +46,8 @@ type Spec struct {
 // Array is a checked Spec. It is immutable.
 type Array struct {
 	Spec
-	Stored  []*Part // the parts that the file holds, in order
-	Prefix  int64   // private bytes in each block
-	Element int64   // of the first stored part
+	Stored []*Part // the parts that the file holds, in order
+	Prefix int64   // private bytes in each block
 
 	parts                  []*Part
 	header                 []byte
@@ -68,7 +67,6 @@ func New(s Spec) (*Array, error) {
 			return nil, err
 		}
 	}
-	a.Element = a.Stored[0].Element
 	a.starts = sync.OnceValue(func() []int64 {
 		starts := make([]int64, a.ranks+1)
 		for rank := range a.ranks {

@@ -9,6 +9,7 @@ import (
 
 	"pgregory.net/rapid"
 
+	"github.com/lexfs/lexfs/internal/checkpoint/description"
 	"github.com/lexfs/lexfs/internal/checkpoint/geometry"
 	"github.com/lexfs/lexfs/internal/checkpoint/model"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
@@ -143,6 +144,10 @@ func TestLargeWritesWithHaloAndSwapAllocateNothing(t *testing.T) {
 	n := testing.AllocsPerRun(100, func() { err = b.Write(0, blocks[0], sink) })
 	if n != 0 || err != nil || !bytes.Equal(file, payload) || summer.Sums().Total() != model.SciDAC(payload, m.Element) {
 		t.Errorf("%v allocations, error %v, or the file or its sum is wrong", n, err)
+	}
+	sink.Sites = nil
+	if err := b.Write(0, blocks[0], sink); err != nil || summer.Sums().Total() != (description.Checksum{}) {
+		t.Errorf("a sink that only sums did not take the same bytes out again: %v", err)
 	}
 }
 

@@ -13,7 +13,7 @@ type Transfer func(v *layout.View, packed int64, p []byte) error
 
 // A Sink takes what a write to a block file is made of.
 type Sink struct {
-	// Sites takes bytes as the global file stores them.
+	// Sites takes bytes as the global file stores them. It is nil in a sink that only sums.
 	Sites Transfer
 	// Copies, if set, takes in place of Sites those that the file stores from another rank's block.
 	Copies Transfer
@@ -101,6 +101,11 @@ func (c *piece) write(off int64, p []byte, sink *Sink) error {
 	if c.copied && sink.Copies != nil {
 		store = sink.Copies
 	}
+	most := int64(len(p))
+	if store == nil {
+		// Nothing is kept, so the same few pages can serve for all of p.
+		store, most = discard, cacheSize
+	}
 	packed, n := owned.within(off, int64(len(p)))
 	if n == int64(len(p)) && c.Swap == 0 {
 		sink.sum(owned.file, packed, p)
@@ -111,7 +116,7 @@ func (c *piece) write(off int64, p []byte, sink *Sink) error {
 	for word, end := max(c.Swap, 1), packed+n; packed < end; packed += n {
 		skip, to := packed%word, packed
 		var sites []byte
-		if n = (end - packed) / word * word; skip == 0 && n > 0 {
+		if n = min(end-packed, most) / word * word; skip == 0 && n > 0 {
 			sites = room.take(n)
 			for at := int64(0); at < n; at += cacheSize {
 				some := sites[at:min(at+cacheSize, n)]
@@ -133,6 +138,8 @@ func (c *piece) write(off int64, p []byte, sink *Sink) error {
 	}
 	return nil
 }
+
+func discard(*layout.View, int64, []byte) error { return nil }
 
 func (s *Sink) sum(v *layout.View, packed int64, p []byte) {
 	if s.Sum != nil {

@@ -208,7 +208,11 @@ func (b *block) fault(a *rules.Array, rank int64) (kind, detail string) {
 	case b.size > b.length:
 		return "too long", fmt.Sprintf("it was extended to %d bytes where the rule gives %d", b.size, b.length)
 	case len(b.wrong) > 0:
-		return "wrong record markers", badMarker(a, rank, b.wrong[0][0]).Error()
+		kind = "wrong record markers"
+		if a.Listed || a.Npy {
+			kind += " or values"
+		}
+		return kind, badMarker(a, rank, b.wrong[0][0]).Error()
 	}
 	return "killed before closing", ""
 }

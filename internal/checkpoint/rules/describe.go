@@ -12,11 +12,6 @@ import (
 	"github.com/lexfs/lexfs/internal/checkpoint/npy"
 )
 
-// Describe is Description for a rule of one array.
-func (a *Array) Describe(sum description.Checksum, prefixes [][]byte, digits int) *description.Description {
-	return a.Description(description.Sums{sum}, prefixes, digits)
-}
-
 // Description describes a file written through the rule. Prefixes are by rank, and digits is as in Name.
 func (a *Array) Description(sums description.Sums, prefixes [][]byte, digits int) *description.Description {
 	first := a.Stored[0]
