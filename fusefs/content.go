@@ -19,7 +19,6 @@ type content interface {
 	Allocate(mode uint32, off, n int64) error
 	Stat() (unix.Stat_t, error)
 	Inode() backing.Inode
-	Deliver() error
 	Flush() error
 	// Abandon is Flush for a writer that was killed, and so may not have finished.
 	Abandon() error
@@ -62,6 +61,5 @@ func (b block) Allocate(mode uint32, _, _ int64) error {
 }
 
 func (b block) Inode() backing.Inode { return "" }
-func (b block) Deliver() error       { return nil }
 func (b block) Flush() error         { return b.Close(0, false) }
 func (b block) Abandon() error       { return b.Close(0, true) }

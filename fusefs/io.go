@@ -40,8 +40,6 @@ func (fs *filesystem) Writev(_ <-chan struct{}, in *fuse.WriteIn, data [][]byte)
 	case err != nil:
 	case int(in.Flags)&^h.flags&unix.O_DSYNC != 0: // pwritev2 asks it of one write
 		err = h.content.Sync()
-	case h.interposed.Load(): // under session, nothing else orders one MPI call after another
-		err = h.content.Deliver()
 	case in.WriteFlags&fuse.WRITE_CACHE != 0: // a mapping's pages, which no close need follow
 		err = h.content.Flush()
 	}

@@ -34,22 +34,28 @@ func (fs *filesystem) SetLkw(cancel <-chan struct{}, in *fuse.LkIn) fuse.Status 
 	return fs.setLock(in, func(k locks.Key, l locks.Lock) error { return fs.Locks.Wait(k, l, cancel) })
 }
 
-// setLock makes locks carry data: what was written under one reaches its owners before the next holder
-// can look. A file's error sticks, and comes back from its writes and its close. It does not stop a
-// lock from changing hands, or the other ranks would wait for ever.
 func (fs *filesystem) setLock(in *fuse.LkIn, set func(locks.Key, locks.Lock) error) fuse.Status {
 	h, l := fs.handles.get(in.Fh), lockOf(in)
-	_ = h.content.Deliver()
+	exchangeCache(h)
 	err := set(h.key, l)
 	if err == nil && l.Mode != locks.Unlock {
-		_ = h.content.Deliver()
+		exchangeCache(h)
 	}
 	return fs.status(err)
+}
+
+// exchangeCache makes the locks of a passthrough file carry data, as those of other files do by themselves:
+// it writes back this node's cache and drops it. An error comes back from the file's writes and its close.
+// It does not stop a lock from changing hands, or the other ranks would wait for ever.
+func exchangeCache(h *handle) {
+	if p, ok := h.content.(interface{ Deliver() error }); ok {
+		_ = p.Deliver()
+	}
 }
 
 // deliverIfLocked precedes a close's dropping of locks, which may guard what another descriptor wrote.
 func (fs *filesystem) deliverIfLocked(h *handle) {
 	if fs.Locks.Taken(h.key) {
-		_ = h.content.Deliver() // as in setLock
+		exchangeCache(h)
 	}
 }

@@ -2,39 +2,36 @@ package shuffle
 
 import (
 	"fmt"
+	"math/bits"
 	"sync"
 
 	"github.com/dustin/go-humanize"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/lexfs/lexfs/layout"
+	"github.com/lexfs/lexfs/shuffle/internal/owner"
+	"github.com/lexfs/lexfs/shuffle/internal/proto"
 )
 
-const (
-	maxChunk      = 1 << 20 // the most bytes in one message
-	scratchChunks = 2
-	strideCost    = 96 // of one entry in a history, with the slack of a growing slice
-)
+// strideCost is the memory that one stride of a claim takes at its owner, if it is the claim's only one.
+const strideCost = 128
 
 // shares divides the budget, so that no stage of a write can starve another.
 type shares struct {
-	receive int64
-	chunk   int // the size of a batch, a window or a piece of scratch
-	chunks  int // batches, and as many windows
+	chunk   int   // the size of the largest batch, window or piece of scratch: a power of two
+	batches int64 // and as much for windows
 	strides int64
 	extents int64
 }
 
 func divide(memory int64) shares {
-	s := shares{receive: ReceiveShare(memory), chunk: int(min(max(memory/128, layout.MinExtent), maxChunk))}
-	s.chunks = int(min(max(memory/32/int64(s.chunk), 2), 128))
-	history := min(memory/32, 32<<20)
-	s.strides = history / strideCost
-	s.extents = max(memory-2*s.receive-int64((2*s.chunks+scratchChunks)*s.chunk)-history, memory/2)
-	return s
+	chunk := int64(1) << (bits.Len64(uint64(min(max(memory/128, layout.MinExtent), proto.MaxPayload))) - 1)
+	batches, claims := min(max(memory/32, 2*chunk), 128<<20), min(memory/64, 32<<20)
+	rest := memory - ReceiveShare(memory) - 2*batches - claims - owner.ScratchPieces*chunk
+	return shares{chunk: int(chunk), batches: batches, strides: claims / strideCost, extents: max(rest, memory/2)}
 }
 
-// ReceiveShare returns how much of the budget may hold fragments that were received and not yet applied.
-// The wire takes as much again for its replies and windows.
+// ReceiveShare returns how much of the budget is the wire's, for its scratch buffers.
 func ReceiveShare(memory int64) int64 { return min(memory/16, 128<<20) }
 
 // CheckBudget refuses a memory budget and an extent size that cannot work together.
@@ -49,35 +46,33 @@ func CheckBudget(memory, extent int64) error {
 	return nil
 }
 
-// stock lends a bounded number of equal chunks. Those not in use go back to the garbage collector.
-type stock struct {
-	lent chan struct{}
-	pool sync.Pool
+// stock lends a bounded number of bytes, in chunks whose sizes are powers of two.
+type stock struct{ free *semaphore.Weighted }
+
+// chunks holds those not in use, by size, until the garbage collector takes them.
+var chunks [bits.UintSize]sync.Pool
+
+func newStock(bytes int64) *stock { return &stock{semaphore.NewWeighted(bytes)} }
+
+func getChunk(n int) *[]byte {
+	class := bits.Len(uint(n - 1))
+	if b, ok := chunks[class].Get().(*[]byte); ok {
+		return b
+	}
+	return new(make([]byte, 1<<class))
 }
 
-func newStock(count, size int) *stock {
-	return &stock{lent: make(chan struct{}, count), pool: sync.Pool{New: func() any {
-		b := make([]byte, size)
-		return &b
-	}}}
-}
+func putChunk(b *[]byte) { chunks[bits.Len(uint(len(*b)-1))].Put(b) }
 
-func (s *stock) take() *[]byte {
-	s.lent <- struct{}{}
-	return s.pool.Get().(*[]byte)
-}
-
-// tryTake returns nil if every chunk is lent.
-func (s *stock) tryTake() *[]byte {
-	select {
-	case s.lent <- struct{}{}:
-		return s.pool.Get().(*[]byte)
-	default:
+// take returns at least n bytes, or nil if too many are lent.
+func (s *stock) take(n int) *[]byte {
+	if !s.free.TryAcquire(1 << bits.Len(uint(n-1))) {
 		return nil
 	}
+	return getChunk(n)
 }
 
 func (s *stock) give(b *[]byte) {
-	s.pool.Put(b)
-	<-s.lent
+	s.free.Release(int64(len(*b)))
+	putChunk(b)
 }

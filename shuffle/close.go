@@ -1,26 +1,23 @@
 package shuffle
 
-import "time"
+import (
+	"maps"
+	"slices"
+	"time"
 
-const (
-	// syncPatience is how long a sync lets other handles go on filling the file's extents.
-	syncPatience = 2 * time.Second
-	// stillWriting is the longest pause after which a handle counts as one of them.
-	stillWriting = 500 * time.Millisecond
+	"github.com/lexfs/lexfs/shuffle/internal/proto"
 )
 
-// Flush is close(2) of one descriptor: the owners have this handle's bytes when it returns. If the
-// handle was the job's last dirty one, the file is drained too.
+// stillWriting is the longest pause after which a sync still waits for a handle to write more.
+var stillWriting = 500 * time.Millisecond
+
+// Flush is close(2) of one descriptor: the owners have this handle's bytes when it returns. If no other
+// handle in the job has unclosed writes, the file is drained too.
 func (h *Handle) Flush() error {
 	f := h.file
-	h.closing.Lock()
-	defer h.closing.Unlock()
-	last, err := h.cleanLocked()
-	if err == nil && last && !h.blocks && !f.node.cfg.Background {
-		err = f.store(false)
-	}
+	err := h.closeWrites(!h.blocks && !f.node.cfg.Background)
 	f.mu.Lock()
-	h.flushed = true
+	h.justClosed = true
 	f.mu.Unlock()
 	return err
 }
@@ -28,21 +25,18 @@ func (h *Handle) Flush() error {
 // Sync is fsync(2): all that any node wrote to the file before the call is durable when it returns.
 func (h *Handle) Sync() error {
 	f := h.file
-	if err := h.clean(); err != nil {
+	if err := h.closeWrites(false); err != nil {
 		return err
 	}
-	if err := f.endSession(); err != nil { // another handle of this node may be the one that wrote
-		return err
-	}
-	if err := f.store(true); err != nil {
+	if _, err := f.syncs.Do(none{}, func() (none, error) { return none{}, f.store(true) }); err != nil {
 		return err
 	}
 	f.mu.Lock()
-	wrote := h.wrote
+	state := h.state
 	f.mu.Unlock()
-	if !wrote { // the caller means a new name, a mode, or bytes from before the job
-		if err := f.fds.either().Sync(); err != nil {
-			return f.failNow(err)
+	if state == unwritten { // the caller means a new name, a mode, or bytes from before the job
+		if err := f.storage.Either().Sync(); err != nil {
+			return f.failAndWait(err)
 		}
 	}
 	return nil
@@ -51,9 +45,6 @@ func (h *Handle) Sync() error {
 // Drain has every owner flush what it holds, so that no later flush changes the file's times.
 func (h *Handle) Drain() error { return h.file.store(false) }
 
-// Deliver ends this node's session: other nodes see its writes, and may write over them.
-func (h *Handle) Deliver() error { return h.file.endSession() }
-
 // Release ends the handle.
 func (h *Handle) Release() error {
 	if h.released.Swap(true) {
@@ -61,102 +52,107 @@ func (h *Handle) Release() error {
 	}
 	f := h.file
 	err := h.Flush()
-	h.ahead.drop(f.node)
-	f.countHandle(h, false)
-	_, _ = homeRelease.ask(f.node, f.id, h.writes) // a dead home has nothing to count
+	h.out.stop()
+	h.ahead.stop(f.node)
+	if ended := f.remove(h); ended != (proto.Opens{}) {
+		_, _ = askHome(f, proto.Release, ended) // a dead home has nothing to count
+	}
 	return err
 }
 
 func (f *file) store(durable bool) error {
-	if _, err := homeStore.ask(f.node, f.id, durable); err != nil {
-		return f.failNow(err)
+	if _, err := askHome(f, proto.Store, durable); err != nil {
+		return f.failAndWait(err)
 	}
-	return f.err()
+	return f.Err()
 }
 
-// clean hands in what the handle wrote.
-func (h *Handle) clean() error {
+// closeWrites delivers what the handle wrote. The node tells the home only of its last such close.
+func (h *Handle) closeWrites(drain bool) error {
+	f := h.file
 	h.closing.Lock()
 	defer h.closing.Unlock()
-	_, err := h.cleanLocked()
-	return err
-}
-
-// cleanLocked also reports whether the handle was the job's last dirty one. It needs h.closing.
-func (h *Handle) cleanLocked() (last bool, err error) {
-	f := h.file
 	f.mu.Lock()
-	wasDirty := h.dirty
-	if h.dirty && h.writing == 0 {
-		h.dirty = false
-		f.dirty--
-		if f.cleaned != nil {
-			close(f.cleaned)
-			f.cleaned = nil
+	wrote := h.state == unclosed
+	f.mu.Unlock()
+	if !wrote {
+		return f.Err()
+	}
+	h.out.deliver()
+
+	f.mu.Lock()
+	if h.calls == 0 && h.out.pending.Load() == 0 { // otherwise another thread has written since
+		h.state = written
+		f.unclosed--
+		if f.closes != nil {
+			close(f.closes)
+			f.closes = nil
 		}
 	}
+	last := f.unclosed == 0 && f.state != reading
+	if last {
+		f.state = closed
+	}
+	req := proto.CloseRequest{Progress: f.progress(last), Drain: drain && last}
 	f.mu.Unlock()
-	if !wasDirty {
-		return false, f.err()
+	if err := f.Err(); err != nil {
+		return f.failAndWait(err)
 	}
-	if err := f.endSession(); err != nil {
-		return false, err
-	}
-
-	f.talk.Lock()
-	defer f.talk.Unlock()
-	f.mu.Lock()
-	report := f.dirty == 0 && f.announced && f.idle()
-	if report {
-		f.active, f.announced = false, false
-	}
-	request := f.progress(report)
-	f.mu.Unlock()
-	if report {
-		if last, err = homeClean.ask(f.node, f.id, request); err != nil {
-			return false, f.failNow(err)
+	if last || f.Info().Watched {
+		if _, err := askHome(f, proto.Close, req); err != nil {
+			return f.failAndWait(err)
 		}
 	}
-	return last, f.err()
+	return f.Err()
 }
 
-// idle reports whether the owners have everything that was written here. It needs f.mu.
-func (f *file) idle() bool { return f.writing == 0 && f.batch == nil && f.inTransit == 0 }
+// deliver returns when the owners have every write that has returned on this node.
+func (f *file) deliver() {
+	if f.batches.Load() == 0 {
+		return
+	}
+	for _, h := range f.allHandles() {
+		defer h.out.send().wait()
+	}
+}
 
-// progress needs f.mu.
-func (f *file) progress(idle bool) progress {
-	return progress{Idle: idle, Epoch: f.info().Epoch, Size: f.size.Load(), Modified: f.modified.UnixNano()}
+func (f *file) allHandles() []*Handle {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return slices.Collect(maps.Keys(f.handles))
 }
 
 // collect delivers this node's batches for the home, after giving its writers some time to finish.
-func (f *file) collect(patience time.Duration) (progress, error) {
-	f.linger(time.Now().Add(patience))
-	err := f.deliver()
+func (f *file) collect(patience time.Duration) (proto.Progress, error) {
+	f.awaitWriters(time.Now().Add(patience))
+	f.deliver()
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	idle := f.idle()
-	f.active = f.active && !idle
-	return f.progress(idle), err
+	idle := f.calls == 0 && f.batches.Load() == 0
+	if idle && f.state == writing {
+		f.state = paused
+	}
+	return f.progress(idle), f.Err()
 }
 
-// linger waits while handles keep writing a file that is large enough for whole extents to matter.
-func (f *file) linger(deadline time.Time) {
-	for f.size.Load() > f.extent && f.err() == nil {
+// awaitWriters waits while handles keep writing a file that is large enough for whole extents to matter.
+func (f *file) awaitWriters(deadline time.Time) {
+	for f.size.Load() > f.extent && f.Err() == nil {
 		var until time.Time
 		f.mu.Lock()
 		for h := range f.handles {
 			last := h.lastWrite
-			if h.writing > 0 {
+			if h.calls > 0 {
 				last = time.Now()
 			}
-			if h.dirty && last.Add(stillWriting).After(until) {
+			if h.state == unclosed && last.Add(stillWriting).After(until) {
 				until = last.Add(stillWriting)
 			}
 		}
-		if f.cleaned == nil {
-			f.cleaned = make(chan struct{})
+		if f.closes == nil {
+			f.closes = make(chan struct{})
 		}
-		cleaned := f.cleaned
+		closes := f.closes
 		f.mu.Unlock()
 
 		wait := min(time.Until(until), time.Until(deadline))
@@ -164,7 +160,7 @@ func (f *file) linger(deadline time.Time) {
 			return
 		}
 		select {
-		case <-cleaned:
+		case <-closes:
 		case <-time.After(wait):
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/internal/backing"
+	"github.com/lexfs/lexfs/internal/parallel"
 	"github.com/lexfs/lexfs/layout"
 )
 
@@ -63,8 +64,7 @@ func TestEachExtentIsWrittenAndLoadedOnce(t *testing.T) {
 
 	handles = j.openAll("f")
 	j.together(4, func(rank int) error { return c.read(handles[rank], rank) })
-	// Read-ahead may fetch again an extent that all ranks have just finished.
-	if loads := j.total().Loads; loads < extents || loads >= 2*extents {
+	if loads := j.total().Loads; loads != extents {
 		t.Errorf("four ranks caused %d loads of %d extents", loads, extents)
 	}
 	j.release(handles...)
@@ -79,11 +79,11 @@ func TestAFileLargerThanMemoryPassesThrough(t *testing.T) {
 			var most atomic.Int64
 			j = start(t, setup{nodes: 2, memory: memory, extent: 32 << 10, backingFault: func(node int, op backing.Op, _ string) error {
 				if op == backing.OpWrite {
-					raise(&most, j.nodes[node].memory.used())
+					parallel.Raise(&most, j.nodes[node].owner.MemoryUsed())
 				}
 				return nil
 			}})
-			j.check(each([]int{0, 1, 2, 3, 4, 5}, atOnce, func(rank int) error {
+			j.check(parallel.Each([]int{0, 1, 2, 3, 4, 5}, atOnce, func(rank int) error {
 				h, err := j.nodes[rank%2].Open("f", os.O_WRONLY|os.O_CREATE, 0o644, OpenOptions{})
 				if err == nil {
 					err = c.write(h, rank, 50_000)
@@ -109,7 +109,7 @@ func TestTinyRunsFitInMessages(t *testing.T) {
 	for i, b := range packed {
 		want[i/2*5+i%2*2] = b
 	}
-	h := j.open(0, "f", os.O_RDWR|os.O_CREATE)
+	h := j.share(j.open(0, "f", os.O_RDWR|os.O_CREATE))
 	j.check(h.Write(v, 0, packed))
 	got := make([]byte, len(packed))
 	must(h.Read(v, 0, got))
@@ -131,7 +131,7 @@ func TestSmallFilesDoNotCostAnExtentEach(t *testing.T) {
 	j.release(handles...)
 	j.eventually("records end and buffers are given back", func() bool {
 		return !slices.ContainsFunc(j.nodes, func(n *Node) bool {
-			return len(n.allFiles())+len(n.homes.all()) > 0 || n.memory.used() > 0
+			return len(n.allFiles())+n.home.Len() > 0 || n.owner.MemoryUsed() > 0
 		})
 	})
 }
@@ -169,7 +169,7 @@ func TestOwnersThatCannotOpenUseTheKeeper(t *testing.T) {
 				}
 				return nil
 			}})
-			h := j.open(1, "f", os.O_RDWR|os.O_CREATE)
+			h := j.share(j.open(1, "f", os.O_RDWR|os.O_CREATE))
 			j.check(os.Link(j.dirs[0]+"/f", j.dirs[0]+"/same"))
 			hide(j, &refuse)
 			c := columns{2, 100, want}
@@ -185,7 +185,7 @@ func TestOwnersThatCannotOpenUseTheKeeper(t *testing.T) {
 
 func TestAnUnlinkedFileIsNeverFlushed(t *testing.T) {
 	j := start(t, setup{nodes: 2, memory: 1 << 20, extent: 64 << 10, background: true})
-	h := j.open(0, "f", os.O_RDWR|os.O_CREATE)
+	h := j.share(j.open(0, "f", os.O_RDWR|os.O_CREATE))
 	j.check(j.nodes[1].Unlink("f"))
 	j.write(h, 65_000, noise(1, 1000))
 	j.expect(h, append(make([]byte, 65_000), noise(1, 1000)...))
@@ -248,7 +248,7 @@ func TestSteadySmallReadsAreFetchedAheadUntilSomebodyWrites(t *testing.T) {
 func TestConcurrentCallsDoNotDeadlock(t *testing.T) {
 	forSeeds(t, 4, func(t *testing.T, seed uint64) {
 		const slot = 1024
-		j := start(t, setup{nodes: 3, memory: 24 << 10, extent: 8 << 10, session: seed%2 == 0})
+		j := start(t, setup{nodes: 3, memory: 24 << 10, extent: 8 << 10})
 		j.together(9, func(rank int) (err error) {
 			r, n := rand.New(rand.NewPCG(seed, uint64(rank))), j.nodes[rank%3]
 			stamp, got := slices.Repeat([]byte{byte(rank + 1)}, slot), make([]byte, slot)

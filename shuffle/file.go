@@ -1,129 +1,151 @@
 package shuffle
 
 import (
-	"math/bits"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/lexfs/lexfs/internal/backing"
+	"github.com/lexfs/lexfs/internal/coalesce"
+	"github.com/lexfs/lexfs/internal/parallel"
+	"github.com/lexfs/lexfs/shuffle/internal/meter"
+	"github.com/lexfs/lexfs/shuffle/internal/owner"
+	"github.com/lexfs/lexfs/shuffle/internal/proto"
+	"github.com/lexfs/lexfs/shuffle/internal/storage"
 )
 
-// file is this node's state for one record, as an opener and as an owner. It lasts until the home
-// retires the record.
+// writeState is the member's state as this node knows it. The home's may lag behind.
+type writeState int
+
+const (
+	reading writeState = iota // it has not written
+	writing                   // the home has activated it
+	paused                    // it has told the home that it is idle, and has unclosed writes
+	closed                    // it has closed all that it wrote
+)
+
+// file is this node's membership of one record. It lasts until the home retires the record.
 type file struct {
 	node    *Node
-	id      uint64
+	id      proto.ID
 	extent  int64
-	fds     *descriptors
-	latest  atomic.Pointer[info]
-	fault   atomic.Pointer[fault]
-	size    atomic.Int64  // the file is at least this long
-	freshAt atomic.Uint64 // the version for which the backing's cache was last dropped
-	owned   owned
-	tally   tally
+	owned   *owner.File
+	storage *storage.File
+	meter   meter.Meter
+
+	latest    atomic.Pointer[proto.Info]
+	fault     atomic.Pointer[proto.Fault]
+	size      atomic.Int64    // the file is at least this long
+	writtenTo []atomic.Uint32 // a bit for each owner, since this node was last activated
+	batches   atomic.Int32    // filling, or on their way
+	sent      atomic.Int64    // bytes written to other nodes
+	attached  atomic.Bool     // the home knows of this node as an owner
+	watched   atomic.Bool
+	crowded   atomic.Bool   // an owner is short of memory, so writes ask for room first
+	freshAt   atomic.Uint64 // the version for which this node's own descriptor last dropped its cache
+	forgotten atomic.Bool
 
 	// gate is shared by every read and write that begins here. The home closes it to truncate.
-	gate sync.RWMutex
-	// talk keeps this node's reports to the home in order.
-	talk sync.Mutex
-	// sending keeps batches in order. It is held while one is on its way.
-	sending sync.Mutex
-	// ending is held while a session ends, so that a second close waits for the first.
-	ending sync.Mutex
+	gate       sync.RWMutex
+	activating sync.Mutex
+	// The ranks of a node that ask the same thing of the home together share one call.
+	sizes   coalesce.Group[none, proto.SizeReply]
+	syncs   coalesce.Group[none, none]
+	changes coalesce.Group[proto.Change, none]
+	// orphaned records the file as incomplete, in place of a dead home.
+	orphaned sync.Once
 
-	orphaned sync.Once // records the file as incomplete, in place of a dead home
-
-	mu        sync.Mutex
-	frozen    bool // the home holds the gate
-	forgotten bool
-	handles   map[*Handle]struct{}
-	dirty     int           // handles that wrote since their last flush
-	cleaned   chan struct{} // closed when one is flushed; nil unless somebody waits
-	writing   int           // calls in progress
-	active    bool          // the home knows that this node may be writing
-	announced bool          // the home knows that it has dirty handles
-	modified  time.Time
-	session   uint32
-	unended   bool // something was written in this session
-	batch     *batch
-	inTransit int // batches taken and not yet delivered
+	mu         sync.Mutex
+	frozen     bool // the home holds the gate
+	handles    map[*Handle]struct{}
+	writers    int         // handles that are open for writing
+	opens      proto.Opens // that the home has counted for this node
+	opened     openKind    // what those opens have told it
+	state      writeState
+	activation uint64
+	unclosed   int           // handles that wrote since their last close
+	closes     chan struct{} // closed when one of them is; nil unless somebody waits
+	calls      int           // writes in progress
+	modified   time.Time
 }
 
-func (f *file) info() *info { return f.latest.Load() }
+// Info returns the latest that the home has said.
+func (f *file) Info() *proto.Info { return f.latest.Load() }
 
-func (n *Node) homeOfID(id uint64) int { return int(id % uint64(n.cfg.Nodes)) }
+// Attach asks the home for the latest.
+func (f *file) Attach() (proto.Info, error) { return askHome(f, proto.Attach, none{}) }
 
-// homeOfInode spreads inode numbers, which often come at a fixed step, evenly over the nodes.
-func (n *Node) homeOfInode(ino uint64) int {
-	home, _ := bits.Mul64(ino*0x9E3779B97F4A7C15, uint64(n.cfg.Nodes))
-	return int(home)
-}
-
-func (n *Node) file(id uint64) *file {
+func (n *Node) file(id proto.ID) *file {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	return n.files[id]
 }
 
+func (n *Node) fileOfInode(ino uint64) *file {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.byInode[ino]
+}
+
 // learn takes in what a home said, and returns the file that it is about.
-func (n *Node) learn(i info) (*file, error) {
-	if !backing.Confined(i.Path) || i.Placement.Nodes != n.cfg.Nodes || i.Placement.Check() != nil {
-		return nil, errMalformed
+func (n *Node) learn(i proto.Info) (*file, error) {
+	if !proto.Valid(i.Path, i.Placement, n.cfg.Nodes) {
+		return nil, proto.ErrMalformed
 	}
 	n.mu.Lock()
 	f := n.files[i.ID]
 	if f == nil {
-		f = &file{node: n, id: i.ID, extent: i.Placement.Extent, fds: n.holdLocked(i.Ino), handles: map[*Handle]struct{}{}, session: 1}
+		f = &file{node: n, id: i.ID, extent: i.Placement.Extent, handles: map[*Handle]struct{}{}, writtenTo: make([]atomic.Uint32, (n.cfg.Nodes+31)/32)}
 		f.latest.Store(&i)
-		f.owned.reset(i.Epoch)
-		n.files[i.ID], f.fds.file = f, f
+		f.storage = n.storage.NewFile(f)
+		f.owned = n.owner.NewFile(f, f.storage, &f.meter)
+		n.files[i.ID], n.byInode[i.Ino] = f, f
 	}
 	n.mu.Unlock()
 	f.learn(i)
 	return f, nil
 }
 
-func (f *file) learn(i info) {
+func (f *file) learn(i proto.Info) {
 	f.mu.Lock()
-	if i.Epoch > f.info().Epoch {
+	if i.Epoch > f.Info().Epoch {
 		f.size.Store(0)
-		f.owned.reset(i.Epoch)
 	}
-	if i.Epoch >= f.info().Epoch {
-		raise(&f.size, i.Size)
+	if i.Epoch >= f.Info().Epoch {
+		parallel.Raise(&f.size, i.Size)
 	}
-	if i.Version > f.info().Version {
+	if i.Version > f.Info().Version {
 		f.latest.Store(&i)
 	}
 	f.mu.Unlock()
 	if i.Fault != nil && f.stick(i.Fault) {
-		f.node.Report(i.label(), i.Fault)
+		f.node.Report(i.Label(), i.Fault)
 	}
 }
 
-func raise(v *atomic.Int64, to int64) {
-	for old := v.Load(); old < to && !v.CompareAndSwap(old, to); {
-		old = v.Load()
-	}
-}
-
-func (n *Node) notice(_ int, i info) (none, error) {
+func (n *Node) notified(i proto.Info, thaw bool) error {
 	f, err := n.learn(i)
-	if err == nil && i.Unbatched && i.Fault == nil {
-		err = f.deliver()
+	if err != nil {
+		return err
 	}
-	if err == nil && i.Unchecked {
-		f.forgive(nil)
+	if thaw {
+		f.thaw()
 	}
-	return none{}, err
+	// While the gate is closed, the watcher might wait for a read that cannot begin.
+	f.mu.Lock()
+	frozen := f.frozen
+	f.mu.Unlock()
+	if tell := n.changed.Load(); tell != nil && f.watched.Load() && !frozen {
+		(*tell)(i.Ino)
+	}
+	return nil
 }
 
 // freeze waits for the reads and writes that began on this node, and holds back new ones until thaw.
-func (n *Node) freeze(home int, i info) (progress, error) {
+func (n *Node) freeze(home int, i proto.Info) (proto.Progress, error) {
 	f, err := n.learn(i)
 	if err != nil {
-		return progress{}, err
+		return proto.Progress{}, err
 	}
 	f.gate.Lock()
 	f.mu.Lock()
@@ -144,42 +166,75 @@ func (f *file) thaw() {
 	}
 }
 
-// unsynced reports whether this node has seen writes that it does not know to be durable.
-func (f *file) unsynced() bool {
+func (n *Node) alter(_ int, c proto.Change) (proto.Measure, error) {
+	d := n.storage.Hold(c.Ino)
+	defer d.Drop() //nolint:errcheck // the caller's own hold outlasts this one
+	if c.Kind == proto.ChangeSize || c.Kind == proto.ChangeRange {
+		f := n.file(c.ID)
+		if f == nil {
+			return proto.Measure{}, proto.ErrRetired
+		}
+		defer f.storage.Changed()
+	}
+	return d.Alter(c)
+}
+
+// noteWrittenTo follows each write that an owner has taken, so that drains need ask only those owners.
+func (f *file) noteWrittenTo(owner int) {
+	if word, bit := &f.writtenTo[owner/32], uint32(1)<<(owner%32); word.Load()&bit == 0 {
+		word.Or(bit)
+	}
+}
+
+// progress is what this node reports to the home. It needs f.mu.
+func (f *file) progress(idle bool) proto.Progress {
+	p := proto.Progress{Epoch: f.Info().Epoch, Size: f.size.Load(), Activation: f.activation, Idle: idle}
+	if f.state != reading {
+		p.Modified = f.modified.UnixNano()
+	}
+	for i := range f.writtenTo {
+		w := f.writtenTo[i].Load()
+		p.Owners = append(p.Owners, byte(w), byte(w>>8), byte(w>>16), byte(w>>24))
+	}
+	if !slices.ContainsFunc(p.Owners, func(b byte) bool { return b != 0 }) {
+		p.Owners = nil
+	}
+	return p
+}
+
+// end returns how far the writes reach that this node has made, or has applied as an owner.
+func (f *file) end() proto.Progress {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return f.active || f.owned.unsynced.Load() || !f.info().Stored
+	p := proto.Progress{Epoch: f.Info().Epoch, Size: f.size.Load()}
+	if f.state != reading {
+		p.Modified = f.modified.UnixNano()
+	}
+	if o := f.owned.Progress(); o.Epoch == p.Epoch {
+		p.Size, p.Modified = max(p.Size, o.Size), max(p.Modified, o.Modified)
+	}
+	return p
 }
 
 // forget ends the file's life on this node.
 func (f *file) forget() error {
-	f.gate.Lock() // waits for read-ahead
-	f.mu.Lock()
-	again := f.forgotten
-	f.forgotten = true
-	f.mu.Unlock()
-	f.gate.Unlock()
-	if again {
+	if f.forgotten.Swap(true) {
 		return nil
 	}
-	f.discard(0)
-	f.forgive(nil)
-	n := f.node
+	f.thaw()
+	parallel.Raise(&f.size, f.owned.Progress().Size) // for the figures
+	f.owned.Forget()
+	n, ino := f.node, f.Info().Ino
 	n.mu.Lock()
 	delete(n.files, f.id)
-	if f.fds.file == f {
-		f.fds.file = nil
+	if n.byInode[ino] == f {
+		delete(n.byInode, ino)
 	}
 	n.remember(f.stats())
 	n.mu.Unlock()
-
-	f.owned.storing.Lock()
-	defer f.owned.storing.Unlock()
-	f.owned.closed = true
-	err := n.drop(f.fds)
-	if err != nil && f.owned.flushed.Load() {
-		n.Report(f.info().label(), err)
-		return err
+	err := f.storage.Close()
+	if err != nil {
+		n.Report(f.Info().Label(), err)
 	}
-	return nil
+	return err
 }

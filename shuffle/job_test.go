@@ -15,21 +15,28 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/lexfs/lexfs/internal/backing"
+	"github.com/lexfs/lexfs/internal/counters"
+	"github.com/lexfs/lexfs/internal/parallel"
 	"github.com/lexfs/lexfs/internal/wire"
 	"github.com/lexfs/lexfs/layout"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	stillWriting = 5 * time.Millisecond // the seeded tests sync often, beside handles that never write again
+	processors = 2                      // so a file with one handle overlaps its transfers, and one with two does not
+	goleak.VerifyTestMain(m)
+}
 
 // setup describes a job whose nodes all live in the test's process.
 type setup struct {
-	nodes               int
-	memory, extent      int64
-	session, background bool
-	dirs                []string // one view of the backing directory for each node
-	peerTimeout         time.Duration
-	backingFault        func(node int, op backing.Op, path string) error
-	wireFault           func(from, to int, m wire.ID) error
+	nodes          int
+	memory, extent int64
+	background     bool
+	dirs           []string // one view of the backing directory for each node
+	peerTimeout    time.Duration
+	backingFault   func(node int, op backing.Op, path string) error
+	network        wire.Network
+	trace          func(from, to int, method string) // sees each call to another node, and may hold it back
 }
 
 type job struct {
@@ -53,10 +60,10 @@ func start(t testing.TB, s setup) *job {
 	for i := range s.nodes {
 		config := wire.Config{
 			Job: "test", Node: i, Nodes: s.nodes, Secret: []byte("a secret for the tests"), Listen: "127.0.0.1:0",
-			PeerTimeout: s.peerTimeout, Receive: ReceiveShare(s.memory), Log: zerolog.Nop(),
+			PeerTimeout: s.peerTimeout, Receive: ReceiveShare(s.memory), Log: zerolog.Nop(), Network: s.network,
 		}
-		if s.wireFault != nil {
-			config.Fault = func(to int, m wire.ID) error { return s.wireFault(i, to, m) }
+		if s.trace != nil {
+			config.Trace = func(to int, method string) { s.trace(i, to, method) }
 		}
 		var options backing.Options
 		if s.backingFault != nil {
@@ -64,7 +71,7 @@ func start(t testing.TB, s setup) *job {
 		}
 		j.nodes = append(j.nodes, must(New(Config{
 			Node: i, Nodes: s.nodes, Wire: must(wire.Listen(config)), Backing: must(backing.OpenDir(j.dirs[i%len(j.dirs)], options)),
-			Journal: j.journal, Memory: s.memory, Extent: s.extent, Session: s.session, Background: s.background, Log: zerolog.Nop(),
+			Journal: j.journal, Memory: s.memory, Extent: s.extent, Background: s.background, Log: zerolog.Nop(),
 		})))
 	}
 	for _, n := range j.nodes {
@@ -104,6 +111,13 @@ func (j *job) openAll(path string) (handles []*Handle) {
 		handles = append(handles, j.open(node, path, os.O_RDWR|os.O_CREATE))
 	}
 	return handles
+}
+
+// share has a second node open a file, so that its extents are spread over all nodes.
+func (j *job) share(h *Handle) *Handle {
+	j.t.Helper()
+	j.release(j.open((h.file.node.cfg.Node+1)%len(j.nodes), h.file.Info().Path, os.O_RDONLY))
+	return h
 }
 
 func (j *job) release(handles ...*Handle) {
@@ -161,14 +175,14 @@ func (j *job) close() {
 		}
 		for i, n := range j.nodes {
 			_, _ = n.Close(), n.cfg.Backing.Close()
-			if used, strides := n.memory.used(), n.remembered.Load(); !j.dead[i] && !j.t.Failed() && (used != 0 || strides != 0) {
-				j.t.Errorf("node %d leaked %d bytes of extents and %d strides", i, used, strides)
+			if used := n.owner.MemoryUsed(); !j.dead[i] && !j.t.Failed() && used != 0 {
+				j.t.Errorf("node %d leaked %d bytes of extents", i, used)
 			}
 		}
 	})
 }
 
-func (j *job) total() (c Counters) {
+func (j *job) total() (c counters.Counters) {
 	for _, n := range j.nodes {
 		c.Add(n.Stats().Total)
 	}
@@ -191,7 +205,7 @@ func (j *job) together(n int, do func(rank int) error) {
 	for i := range ranks {
 		ranks[i] = i
 	}
-	j.check(each(ranks, n, do))
+	j.check(parallel.Each(ranks, n, do))
 }
 
 func differ(got, want []byte) error {

@@ -9,13 +9,16 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/shuffle/internal/proto"
 )
 
 // The stages of a node's life.
 const (
 	running = iota
 	stopped
-	finished
+	finishing
+	finished // a peer that goes now takes nothing with it
 )
 
 // releaseGrace is how long a closed handle's release may take to arrive. Nobody waits for it, so it
@@ -35,27 +38,27 @@ func (n *Node) SyncAll() error { return errors.Join(n.syncEverywhere("."), n.los
 
 // SyncOwn makes durable the files that were written on this node.
 func (n *Node) SyncOwn() error {
-	return each(n.allFiles(), filesAtOnce, func(f *file) error {
+	return n.eachFile(func(f *file) error {
 		f.mu.Lock()
-		wrote := !f.modified.IsZero()
+		wrote := f.state != reading
 		f.mu.Unlock()
-		if !wrote && !f.owned.unsynced.Load() {
+		if !wrote && !f.storage.Unsynced() {
 			return nil
 		}
-		if _, err := homeStore.ask(n, f.id, true); err != nil && !errors.Is(err, unix.EIDRM) {
-			return &fs.PathError{Op: "sync", Path: f.info().label(), Err: f.failNow(err)}
+		if _, err := askHome(f, proto.Store, true); err != nil && !errors.Is(err, unix.EIDRM) {
+			return &fs.PathError{Op: "sync", Path: f.Info().Label(), Err: f.failAndWait(err)}
 		}
 		return nil
 	})
 }
 
-// writers returns the file's handles that are open for writing, and whether any may just have been closed.
-func (f *file) writers() (handles []*Handle, closing bool) {
+// openWriters returns the file's handles that are open for writing, and whether any may just have been closed.
+func (f *file) openWriters() (handles []*Handle, closing bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	for h := range f.handles {
 		if h.writes && !h.blocks {
-			handles, closing = append(handles, h), closing || h.flushed
+			handles, closing = append(handles, h), closing || h.justClosed
 		}
 	}
 	return handles, closing
@@ -65,8 +68,8 @@ func (f *file) writers() (handles []*Handle, closing bool) {
 func (n *Node) Writers() []string {
 	paths := map[string]bool{}
 	for _, f := range n.allFiles() {
-		if handles, _ := f.writers(); len(handles) > 0 {
-			paths[f.info().label()] = true
+		if handles, _ := f.openWriters(); len(handles) > 0 {
+			paths[f.Info().Label()] = true
 		}
 	}
 	return slices.Sorted(maps.Keys(paths))
@@ -75,11 +78,11 @@ func (n *Node) Writers() []string {
 // MarkInterrupted records as interrupted the files that the job changed and this node has open for writing.
 func (n *Node) MarkInterrupted() error {
 	deadline := time.Now().Add(releaseGrace)
-	return each(n.allFiles(), filesAtOnce, func(f *file) error {
-		handles, closing := f.writers()
+	return n.eachFile(func(f *file) error {
+		handles, closing := f.openWriters()
 		for closing && time.Now().Before(deadline) {
 			time.Sleep(releaseGrace / 100)
-			handles, closing = f.writers()
+			handles, closing = f.openWriters()
 		}
 		if len(handles) == 0 {
 			return nil
@@ -92,14 +95,15 @@ func (n *Node) MarkInterrupted() error {
 // it took. It goes on serving its peers.
 func (n *Node) Stop() error {
 	n.stage.CompareAndSwap(running, stopped)
-	delivered := each(n.allFiles(), filesAtOnce, func(f *file) error {
+	delivered := n.eachFile(func(f *file) error {
 		f.gate.Lock()
 		f.gate.Unlock() //nolint:staticcheck // only waits for the writes in progress
-		handles, _ := f.writers()
+		handles, _ := f.openWriters()
 		for _, h := range handles {
-			_ = h.clean() // deliver returns the error
+			_ = h.closeWrites(false) // its error is the file's
 		}
-		return f.deliver()
+		f.deliver()
+		return f.Err()
 	})
 	return errors.Join(delivered, n.MarkInterrupted())
 }
@@ -107,21 +111,9 @@ func (n *Node) Stop() error {
 // Finish is the second round, for when every live node has stopped: all that this node holds or is the
 // home of is made durable. No node may close before all have finished.
 func (n *Node) Finish() error {
+	n.stage.Store(finishing)
+	n.home.Finish()
+	_ = n.eachFile(func(f *file) error { return f.owned.Drain(true) }) // every error sticks to its file, and so is in lost
 	n.stage.Store(finished)
-	_ = each(n.homes.all(), filesAtOnce, func(r *record) error {
-		_ = r.store(true) // every error sticks to its file, and so is in lost
-		r.retire()
-		return nil
-	})
-	_ = each(n.allFiles(), filesAtOnce, func(f *file) error { return f.drain(true) })
-	n.complete.Store(true)
 	return n.lost()
-}
-
-func (n *Node) lost() error {
-	var errs []error
-	for _, f := range n.Failures() {
-		errs = append(errs, fmt.Errorf("%s: node %d: %s", f.Path, f.Node, f.Cause))
-	}
-	return errors.Join(errs...)
 }

@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -16,7 +17,7 @@ import (
 
 	"github.com/lexfs/lexfs/internal/backing"
 	"github.com/lexfs/lexfs/internal/jobtest"
-	"github.com/lexfs/lexfs/internal/wire"
+	"github.com/lexfs/lexfs/internal/wire/wiretest"
 	"github.com/lexfs/lexfs/layout"
 )
 
@@ -38,12 +39,14 @@ func randomSetup(r *rand.Rand) setup {
 	extent := []int64{4096, 4096, 5000, 8 << 10, 16 << 10, 72 << 10}[r.IntN(6)]
 	return setup{
 		nodes: 1 + r.IntN(4), extent: extent, memory: extent * []int64{1, 3, 8, 256}[r.IntN(4)],
-		session: r.IntN(3) == 0, background: r.IntN(3) == 0,
+		background: r.IntN(3) == 0,
 	}
 }
 
 // wrongError is an answer that differs from the model's, as opposed to an error that lexfs reported.
 type wrongError struct{ error }
+
+func (w wrongError) Unwrap() error { return w.error }
 
 // model drives one file with random calls from every node, and holds the bytes that it must have.
 type model struct {
@@ -52,12 +55,13 @@ type model struct {
 	path    string
 	span    int64
 	bytes   []byte
-	handles []*Handle // two for each node; nil while closed
-	writer  *Handle   // the last
+	before  []byte          // as they were before the last call
+	handles []*Handle       // two for each node; nil while closed
+	strides []layout.Stride // for each handle, the runs that it has yet to write in a steady pattern
 }
 
 func newModel(j *job, r *rand.Rand, path string) *model {
-	return &model{job: j, r: r, path: path, span: 12 * j.nodes[0].cfg.Extent, handles: make([]*Handle, 2*len(j.nodes))}
+	return &model{job: j, r: r, path: path, span: 12 * j.nodes[0].cfg.Extent, handles: make([]*Handle, 2*len(j.nodes)), strides: make([]layout.Stride, 2*len(j.nodes))}
 }
 
 // view returns a random view within the span, and the offset of each of its bytes.
@@ -86,14 +90,6 @@ func (m *model) resize(size int64) {
 func (m *model) step() (err error) {
 	slot := m.r.IntN(len(m.handles))
 	node, h := m.nodes[slot/2], m.handles[slot]
-	// Under session consistency the turn passes between nodes as a lock's would.
-	if w := m.writer; w != nil && w.file.node != node && node.cfg.Session {
-		if m.writer = nil; !w.released.Load() {
-			if err := w.Deliver(); err != nil {
-				return err
-			}
-		}
-	}
 	if h == nil {
 		flags := os.O_RDWR | os.O_CREATE
 		if m.r.IntN(10) == 0 {
@@ -103,10 +99,16 @@ func (m *model) step() (err error) {
 		return err
 	}
 	switch op := m.r.IntN(100); {
+	case op < 15:
+		return m.writeInSteps(h, &m.strides[slot])
+	case op < 28:
+		return m.write(h.Write)
 	case op < 35:
-		return m.write(h)
+		return m.write(func(v *layout.View, packed int64, p []byte) error { return writeThroughPipe(h, v, packed, p) })
+	case op < 52:
+		return m.read(h.Read)
 	case op < 60:
-		return m.read(h)
+		return m.read(func(v *layout.View, packed int64, p []byte) (int, error) { return readThroughPipe(h, v, packed, p) })
 	case op < 64:
 		return m.readInSteps(h)
 	case op < 69:
@@ -134,21 +136,45 @@ func (m *model) step() (err error) {
 		return m.compareStored()
 	}
 	m.handles[slot] = nil
-	return errors.Join(h.Deliver(), h.Release())
+	return h.Release()
 }
 
-func (m *model) write(h *Handle) error {
+func (m *model) write(write func(*layout.View, int64, []byte) error) error {
 	v, packed, offsets := m.view()
 	p := noise(m.r.Uint64(), len(offsets))
 	m.resize(max(offsets[len(offsets)-1]+1, int64(len(m.bytes))))
 	for i, off := range offsets {
 		m.bytes[off] = p[i]
 	}
-	m.writer = h
-	return h.Write(v, packed, p)
+	return write(v, packed, p)
 }
 
-func (m *model) read(h *Handle) error {
+// writeInSteps carries on a steady stride, and leaves its last writes in a batch for the next calls to meet.
+func (m *model) writeInSteps(h *Handle, s *layout.Stride) error {
+	for range 12 {
+		if s.Count == 0 {
+			*s = layout.Stride{Off: m.r.Int64N(m.span), Len: 1 + m.r.Int64N(200), Count: 60}
+			s.Step = s.Len * (1 + m.r.Int64N(4))
+		}
+		p := noise(m.r.Uint64(), int(s.Len))
+		m.before = slices.Clone(m.bytes)
+		m.resize(max(s.Off+s.Len, int64(len(m.bytes))))
+		copy(m.bytes[s.Off:], p)
+		if err := h.Write(layout.Identity, s.Off, p); err != nil {
+			return err
+		}
+		s.Off, s.Count = s.Off+s.Step, s.Count-1
+		awaitClaims(h)
+	}
+	if h.out.pending.Load() > 0 {
+		batchedSteps.Add(1)
+	}
+	return nil
+}
+
+var batchedSteps atomic.Int64
+
+func (m *model) read(read func(*layout.View, int64, []byte) (int, error)) error {
 	v, packed, offsets := m.view()
 	var want []byte
 	for _, off := range offsets {
@@ -157,7 +183,7 @@ func (m *model) read(h *Handle) error {
 		}
 	}
 	got := noise(0, len(offsets))
-	n, err := h.Read(v, packed, got)
+	n, err := read(v, packed, got)
 	if err != nil {
 		return err
 	}
@@ -183,7 +209,7 @@ func (m *model) readInSteps(h *Handle) error {
 func (m *model) append(h *Handle) error {
 	p := noise(m.r.Uint64(), 1+m.r.IntN(int(m.span)>>(2+m.r.IntN(8))))
 	want := int64(len(m.bytes))
-	m.bytes, m.writer = append(m.bytes, p...), h
+	m.bytes = append(m.bytes, p...)
 	off, err := h.Append(p)
 	if err == nil && off != want {
 		return wrongError{fmt.Errorf("appended at %d, not %d", off, want)}
@@ -209,9 +235,6 @@ func (m *model) allocate(h *Handle) error {
 func (m *model) stat(node *Node, h *Handle) error {
 	byHandle, err := h.Stat()
 	if err != nil {
-		return err
-	}
-	if err := h.file.deliver(); err != nil {
 		return err
 	}
 	byPath, err := node.Stat(m.path)
@@ -245,6 +268,7 @@ func wrong(what string, got, want []byte) error {
 // run stops at the first error, and closes the file.
 func (m *model) run(steps int) (err error) {
 	for i := 0; i < steps && err == nil; i++ {
+		m.before = slices.Clone(m.bytes)
 		if err = m.step(); err != nil {
 			err = fmt.Errorf("%s, step %d: %w", m.path, i, err)
 		}
@@ -287,6 +311,9 @@ func checkModels(t *testing.T, seed uint64, dirs []string) {
 
 func TestRandomCallsAgreeWithAByteArray(t *testing.T) {
 	forSeeds(t, 12, func(t *testing.T, seed uint64) { checkModels(t, seed, nil) })
+	if *seeds == 0 && batchedSteps.Load() == 0 {
+		t.Error("no write was ever left in a batch")
+	}
 }
 
 func TestRandomCallsAgreeOverIncoherentCaches(t *testing.T) {
@@ -317,11 +344,8 @@ func TestFaultsAreNeverSilent(t *testing.T) {
 			}
 			return nil
 		}
-		s.wireFault = func(int, int, wire.ID) error {
-			if drops && chance(40) {
-				return io.ErrClosedPipe
-			}
-			return nil
+		if drops {
+			s.network = wiretest.NewFlaky(seed, 256<<10)
 		}
 		j := start(t, s)
 		models, errs := runModels(j, seed, 60)
@@ -332,8 +356,15 @@ func TestFaultsAreNeverSilent(t *testing.T) {
 				t.Fatalf("%v faults at %q: %v", cause, op, errs[i])
 			case (op == "" || op == backing.OpWrite && cause == io.ErrShortWrite) && (errs[i] != nil || lost != nil): //nolint:errorlint // as chosen above
 				t.Fatalf("a fault that loses nothing failed the job: %v", errors.Join(errs[i], lost))
-			case errs[i] != nil || j.lists(m.path):
+			case j.lists(m.path):
 				reported.Add(1)
+			case errs[i] != nil:
+				// The job would exit 0, so the call that failed must have been made whole or not at all.
+				err := m.compareStored()
+				if m.bytes = m.before; err != nil && (len(m.bytes) > 0 || !errors.Is(err, os.ErrNotExist)) {
+					j.check(m.compareStored())
+				}
+				right.Add(1)
 			default:
 				j.check(m.compareStored())
 				right.Add(1)

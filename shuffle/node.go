@@ -1,19 +1,22 @@
 // Package shuffle is the job-wide file. It sends each byte to the one node that owns its extent, and
 // the owner flushes whole extents to the backing file.
 //
-// A node plays three parts for a file:
+// A node plays three roles for a file, and this package joins them. It is itself the opener, which
+// holds handles, cuts reads and writes into fragments and sends them. internal/owner holds extents,
+// internal/home holds the file's record, and internal/proto is what the three say to each other.
+// internal/storage reaches the backing file.
 //
-//   - As an opener it holds handles, cuts reads and writes into fragments and sends them to their
-//     owners: handle.go, write.go, batch.go, read.go, prefetch.go.
-//   - As an owner it buffers, flushes and loads extents within a fixed budget: owner.go, extent.go,
-//     flush.go, load.go, memory.go, evict.go.
-//   - As the home it keeps the file's record (size, members, first error) and leads whatever involves
-//     every member: record.go, home_*.go. An ordinary read or write does not pass through the home.
+// The life of a write is in write.go: the handle enters the file's gate and, the first time, has the home
+// activate this node. The write is cut into fragments, and each owner is sent its share (transfer.go).
+// A write that nobody else can see too early waits in a batch instead (batch.go, claim.go). The owner
+// reads the bytes from the connection into its extents, and flushes each when it is full. The last
+// close has the home drain the rest (close.go).
 //
-// Three rules keep it free of deadlock. A flush waits for no peer, except for the keeper of a
-// descriptor, on a lane of its own. Nobody waits for memory while holding an extent. A call made
-// inside a file's gate never takes the record's shape lock, since a truncate holds that lock while it
-// waits for the gates.
+// Locks are taken in this order: Descriptors.Opening, Handle.closing, file.gate, file.activating,
+// outbox.mu or readAhead.mu, file.mu, Node.mu. The last two are never held across a call. A truncate
+// waits for every gate, so a call made inside the gate must be one that package home allows there.
+//
+// Its constructor takes internal types, so nothing here is a promise to other programs.
 package shuffle
 
 import (
@@ -24,10 +27,16 @@ import (
 	"sync/atomic"
 
 	"github.com/rs/zerolog"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/lexfs/lexfs/internal/backing"
+	"github.com/lexfs/lexfs/internal/coalesce"
+	"github.com/lexfs/lexfs/internal/counters"
+	"github.com/lexfs/lexfs/internal/parallel"
 	"github.com/lexfs/lexfs/internal/wire"
+	"github.com/lexfs/lexfs/shuffle/internal/home"
+	"github.com/lexfs/lexfs/shuffle/internal/owner"
+	"github.com/lexfs/lexfs/shuffle/internal/proto"
+	"github.com/lexfs/lexfs/shuffle/internal/storage"
 )
 
 // Config describes one node of a job.
@@ -35,57 +44,42 @@ type Config struct {
 	Node, Nodes    int
 	Wire           *wire.Endpoint
 	Backing        *backing.Dir
-	Journal        Journal // may be nil
+	Journal        home.Journal // may be nil
 	Memory, Extent int64
-	Session        bool // --consistency session
 	Background     bool // --drain background
 	Log            zerolog.Logger
-}
-
-// Journal keeps, for after a crash, which files may be incomplete. A file's home calls it; and a
-// writer calls Fail if the home is dead.
-type Journal interface {
-	// Begin precedes a file's first write after each sync. It comes again if the path changes.
-	Begin(id uint64, path string, ino uint64) error
-	// End says that all that was written is durable.
-	End(id uint64) error
-	Fail(id uint64, path string, ino uint64, cause string) error
-	// Interrupt says that a writer was stopped before it closed the file.
-	Interrupt(id uint64, path string, ino uint64) error
-	// Emptied says that nothing is left of the file's earlier contents.
-	Emptied(ino uint64) error
+	// OnFailure, if set, is told of each failure that this node learns of. It must not block.
+	OnFailure func(counters.Failure)
 }
 
 // Node is one daemon's share of the job's files. It is safe for concurrent use.
 type Node struct {
 	cfg     Config
 	shares  shares
-	memory  *memory
-	cache   *cache
-	homes   homes
-	batches *stock // for small writes on their way out
-	windows *stock // for small reads fetched ahead
-	scratch *stock // for filling holes
+	home    *home.Home
+	owner   *owner.Owner
+	storage *storage.Table
+	tasks   parallel.Tasks
+	batches *stock // for writes on their way out
+	windows *stock // for reads fetched ahead
 
-	parked     atomic.Int64 // bytes received and waiting for memory
-	remembered atomic.Int64 // strides in all files' histories
-	inUse      atomic.Int64 // files with a handle
-	relieving  sync.Mutex
-	handles    atomic.Uint32
 	stage      atomic.Int32
-	sentTo     []atomic.Int64
-	tasks      sync.WaitGroup
+	inUse      atomic.Int64                   // files with a handle
+	serials    atomic.Uint64                  // for handles, claims and readings of clocks
+	sentTo     []atomic.Int64                 // bytes, by node
+	heard      []atomic.Pointer[clockReading] // by node
+	attaching  coalesce.Group[proto.ID, *file]
+	retiring   sync.Mutex
 	dirRenamed atomic.Pointer[func(from, to string, flags uint)]
-	complete   atomic.Bool // Finish has returned, so a peer that goes takes nothing with it
+	changed    atomic.Pointer[func(ino uint64)]
 
-	mu          sync.Mutex
-	closed      bool
-	files       map[uint64]*file        // by id
-	descriptors map[uint64]*descriptors // by inode number
-	lingering   int                     // files without a handle that the last relief could not retire
-	failures    map[string][]Failure    // by path
-	past        Counters                // of files no longer in use
-	large       []FileStats
+	mu        sync.Mutex
+	files     map[proto.ID]*file
+	byInode   map[uint64]*file
+	lingering int                           // files without a handle that could not be retired when last tried
+	failures  map[string][]counters.Failure // by path
+	past      counters.Counters             // of files no longer in use
+	large     []counters.FileStats
 }
 
 // New starts a node and registers its methods with the wire.
@@ -93,50 +87,43 @@ func New(cfg Config) (*Node, error) {
 	if err := CheckBudget(cfg.Memory, cfg.Extent); err != nil {
 		return nil, err
 	}
+	if cfg.Journal == nil {
+		cfg.Journal = noJournal{}
+	}
 	s := divide(cfg.Memory)
 	n := &Node{
-		cfg: cfg, shares: s,
-		batches: newStock(s.chunks, s.chunk), windows: newStock(s.chunks, s.chunk), scratch: newStock(scratchChunks, s.chunk),
-		sentTo: make([]atomic.Int64, cfg.Nodes),
-		files:  map[uint64]*file{}, descriptors: map[uint64]*descriptors{}, failures: map[string][]Failure{},
+		cfg: cfg, shares: s, storage: storage.NewTable(cfg.Backing, cfg.Wire), batches: newStock(s.batches), windows: newStock(s.batches),
+		sentTo: make([]atomic.Int64, cfg.Nodes), heard: make([]atomic.Pointer[clockReading], cfg.Nodes),
+		files: map[proto.ID]*file{}, byInode: map[uint64]*file{}, failures: map[string][]counters.Failure{},
 	}
-	n.memory = newMemory(n, s.extents)
-	n.homes.init()
-	var err error
-	if n.cache, err = newCache(s.extents/4, cfg.Extent); err != nil {
-		return nil, err
-	}
-	n.serve()
+	n.owner = owner.New(owner.Config{Node: cfg.Node, Memory: s.extents, Scratch: s.chunk, Strides: s.strides, Background: cfg.Background, Tasks: &n.tasks})
+	n.home = home.New(home.Config{Node: cfg.Node, Nodes: cfg.Nodes, Members: members{cfg.Wire}, Journal: cfg.Journal, Tasks: &n.tasks, Lost: n.lose})
+	n.serveHome()
+	n.serveMember()
+	n.serveOwner()
 	cfg.Wire.OnDead(n.peerDied)
 	return n, nil
 }
 
+type noJournal struct{}
+
+func (noJournal) Begin(uint64, string, uint64) error        { return nil }
+func (noJournal) End(uint64) error                          { return nil }
+func (noJournal) Fail(uint64, string, uint64, string) error { return nil }
+func (noJournal) Interrupt(uint64, string, uint64) error    { return nil }
+func (noJournal) Emptied(uint64) error                      { return nil }
+
 // Close frees the node's memory and descriptors. What Finish has not stored is lost. Close the wire
 // first, so that nothing waits for a peer.
 func (n *Node) Close() error {
-	n.stage.Store(finished)
-	n.mu.Lock()
-	n.closed = true
-	n.mu.Unlock()
-	n.tasks.Wait()
+	n.stage.Store(max(n.stage.Load(), finishing))
+	n.tasks.Close()
 	var errs []error
 	for _, f := range n.allFiles() {
-		f.thaw()
 		errs = append(errs, f.forget())
 	}
-	n.cache.close()
-	n.memory.freeSpares()
+	n.owner.Close()
 	return errors.Join(errs...)
-}
-
-// spawn runs a task that Close waits for. It reports false if the node is closed.
-func (n *Node) spawn(task func()) bool {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	if !n.closed {
-		n.tasks.Go(task)
-	}
-	return !n.closed
 }
 
 func (n *Node) allFiles() []*file {
@@ -145,28 +132,14 @@ func (n *Node) allFiles() []*file {
 	return slices.Collect(maps.Values(n.files))
 }
 
-func (n *Node) everyone() []int {
+func (n *Node) eachFile(do func(*file) error) error {
+	return parallel.Each(n.allFiles(), parallel.Files, do)
+}
+
+func (n *Node) eachNode(do func(node int) error) error {
 	nodes := make([]int, n.cfg.Nodes)
 	for i := range nodes {
 		nodes[i] = i
 	}
-	return nodes
-}
-
-const (
-	peersAtOnce = 256
-	filesAtOnce = 16
-)
-
-// each calls do for every item, some at once, and returns the first error when all have ended.
-func each[T any](items []T, atOnce int, do func(T) error) error {
-	if len(items) == 1 {
-		return do(items[0])
-	}
-	var g errgroup.Group
-	g.SetLimit(atOnce)
-	for _, item := range items {
-		g.Go(func() error { return do(item) })
-	}
-	return g.Wait()
+	return parallel.Each(nodes, parallel.Peers, do)
 }

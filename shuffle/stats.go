@@ -1,70 +1,67 @@
 package shuffle
 
-import "time"
+import (
+	"cmp"
+	"slices"
 
-// Counters is what one node did, for one file or for all.
-type Counters struct {
-	WritesIn       int64 `json:"writes_in"`
-	BytesIn        int64 `json:"bytes_in"`
-	ViewBytes      int64 `json:"view_bytes"` // of BytesIn, those that came with a rule's or the interposer's view
-	WritesOut      int64 `json:"writes_out"`
-	BytesOut       int64 `json:"bytes_out"`
-	PartialFlushes int64 `json:"partial_flushes"` // extents flushed early for want of memory
-	Reads          int64 `json:"reads"`
-	BytesRead      int64 `json:"bytes_read"`
-	Loads          int64 `json:"loads"`
-	BytesLoaded    int64 `json:"bytes_loaded"`
-	BytesSent      int64 `json:"bytes_sent"`
+	"github.com/lexfs/lexfs/internal/counters"
+	"github.com/lexfs/lexfs/internal/wire"
+)
 
-	// Times are summed over calls that may overlap.
-	Busy       time.Duration `json:"busy_ns"`     // inside write calls
-	Exchange   time.Duration `json:"exchange_ns"` // waiting for other owners
-	MemoryWait time.Duration `json:"memory_wait_ns"`
-	Backing    time.Duration `json:"backing_ns"`
+// These are for the packages that have yet to import counters.
+type (
+	Counters  = counters.Counters
+	FileStats = counters.FileStats
+	Stats     = counters.Stats
+	Failure   = counters.Failure
+)
+
+const (
+	// A node keeps the figures of its latest maxLarge files that were at least largeFile long.
+	largeFile = 1 << 20
+	maxLarge  = 256
+	// maxListed keeps a snapshot within one message. A file takes its path and up to listedCost bytes.
+	maxListed  = wire.MaxHead / 2
+	listedCost = 400
+)
+
+func (f *file) stats() counters.FileStats {
+	s := counters.FileStats{ID: uint64(f.id), Path: f.Info().Label(), Size: max(f.size.Load(), f.owned.Progress().Size)}
+	s.Counters, s.First, s.Last = f.meter.Read()
+	s.BytesSent = f.sent.Load()
+	return s
 }
 
-// Add adds o to c.
-func (c *Counters) Add(o Counters) {
-	c.WritesIn += o.WritesIn
-	c.BytesIn += o.BytesIn
-	c.ViewBytes += o.ViewBytes
-	c.WritesOut += o.WritesOut
-	c.BytesOut += o.BytesOut
-	c.PartialFlushes += o.PartialFlushes
-	c.Reads += o.Reads
-	c.BytesRead += o.BytesRead
-	c.Loads += o.Loads
-	c.BytesLoaded += o.BytesLoaded
-	c.BytesSent += o.BytesSent
-	c.Busy += o.Busy
-	c.Exchange += o.Exchange
-	c.MemoryWait += o.MemoryWait
-	c.Backing += o.Backing
+// remember keeps the figures of a file that is no longer in use. It needs n.mu.
+func (n *Node) remember(s counters.FileStats) {
+	n.past.Add(s.Counters)
+	if s.Size >= largeFile && s.Counters != (counters.Counters{}) {
+		n.large = append(n.large[max(len(n.large)+1-maxLarge, 0):], s)
+	}
 }
 
-// FileStats is one node's share of the work on one file. ID is the same on every node.
-type FileStats struct {
-	ID    uint64    `json:"id"`
-	Path  string    `json:"path"`
-	Size  int64     `json:"size"` // as far as this node knows
-	First time.Time `json:"first"`
-	Last  time.Time `json:"last"`
-	Counters
-}
-
-// Stats is a snapshot of one node.
-type Stats struct {
-	Memory     int64         `json:"memory"`
-	MemoryUsed int64         `json:"memory_used"`
-	OpenFiles  int           `json:"open_files"`
-	Total      Counters      `json:"total"`
-	Files      []FileStats   `json:"files"`   // the latest of those in use and of the large ones
-	SentTo     map[int]int64 `json:"sent_to"` // bytes written to each other node
-}
-
-// Failure is a file whose data may be lost.
-type Failure struct {
-	Path  string `json:"path"`
-	Node  int    `json:"node"`
-	Cause string `json:"cause"`
+// Stats returns a snapshot of the node.
+func (n *Node) Stats() counters.Stats {
+	s := counters.Stats{Memory: n.cfg.Memory, MemoryUsed: n.owner.MemoryUsed(), OpenFiles: int(n.inUse.Load()), SentTo: map[int]int64{}}
+	n.mu.Lock()
+	s.Total, s.Files = n.past, slices.Clone(n.large)
+	for _, f := range n.files {
+		s.Files = append(s.Files, f.stats())
+		s.Total.Add(s.Files[len(s.Files)-1].Counters)
+	}
+	n.mu.Unlock()
+	slices.SortFunc(s.Files, func(a, b counters.FileStats) int { return cmp.Or(a.First.Compare(b.First), cmp.Compare(a.ID, b.ID)) })
+	room := maxListed
+	for i, f := range slices.Backward(s.Files) {
+		if room -= listedCost + len(f.Path); room < 0 {
+			s.Files = s.Files[i+1:]
+			break
+		}
+	}
+	for node := range n.sentTo {
+		if sent := n.sentTo[node].Load(); sent > 0 {
+			s.SentTo[node] = sent
+		}
+	}
+	return s
 }

@@ -1,167 +1,194 @@
 package shuffle
 
 import (
-	"errors"
+	"cmp"
 	"sync"
 	"time"
 
+	"github.com/lexfs/lexfs/internal/counters"
 	"github.com/lexfs/lexfs/internal/wire"
 	"github.com/lexfs/lexfs/layout"
+	"github.com/lexfs/lexfs/shuffle/internal/meter"
+	"github.com/lexfs/lexfs/shuffle/internal/proto"
 )
 
-// transfer is the fragments of one read, write or batch, sorted by owner. Transfers are reused, so that
-// the path of a byte allocates nothing here.
+// transfer is the fragments of one read, write, batch or claim, sorted by owner. Transfers are reused,
+// so that the path of a byte allocates nothing here.
 type transfer struct {
 	cutter layout.Cutter
-	shares []share
-	byNode map[int]int // the index in shares
+	file   *file
+	shares []*share
+	byNode map[int]*share
+	pipe   int // where the bytes come from or go to, if not memory
+	do     func(*share) error
 	others sync.WaitGroup
 }
 
 // share is what one owner gets.
 type share struct {
+	*transfer
+	proto.Message
 	owner int
-	message
 	parts [][]byte // each fragment's packed bytes, in the caller's buffer
 	head  []byte
-	high  int64
-	err   error
+	task  func() // runs the share beside others
+
+	end      int64 // of the furthest write that the owner has had
+	notAtEnd bool  // it refused an append
+	piped    int   // bytes taken from the pipe, or put in it
+	applied  int   // of those taken
+	err      error
 }
 
-var transfers = sync.Pool{New: func() any { return &transfer{byNode: map[int]int{}} }}
+var transfers = sync.Pool{New: func() any { return &transfer{byNode: map[int]*share{}} }}
 
 func newTransfer() *transfer { return transfers.Get().(*transfer) }
 
 func (t *transfer) done() {
 	t.reset()
+	t.file = nil
 	transfers.Put(t)
 }
 
 func (t *transfer) reset() {
-	for i := range t.shares {
-		clear(t.shares[i].parts)
-		delete(t.byNode, t.shares[i].owner)
+	for _, s := range t.shares {
+		clear(s.parts)
+		delete(t.byNode, s.owner)
 	}
 	t.shares = t.shares[:0]
 }
 
-// deal starts afresh with these fragments, whose bytes lie in p.
-func (t *transfer) deal(f *file, handle, session uint32, fragments []layout.Fragment, p []byte) {
+// deal starts afresh with these fragments. Their bytes lie in p, unless it is nil.
+func (t *transfer) deal(h *Handle, flags proto.Flags, fragments []layout.Fragment, p []byte) {
 	t.reset()
-	for _, cut := range fragments {
-		t.add(f, fragment{cut, handle, session}, p)
+	t.file = h.file
+	i := t.file.Info()
+	for _, fr := range fragments {
+		owner := i.Owner(fr.Extent)
+		s := t.byNode[owner]
+		if s == nil {
+			s = t.newShare(owner)
+			s.ID, s.Flags, s.Handle = i.ID, flags, h.id
+		}
+		if s.Fragments = append(s.Fragments, fr); p != nil {
+			s.parts = append(s.parts, p[fr.At:fr.At+fr.Len])
+		}
 	}
 }
 
-func (t *transfer) add(f *file, fr fragment, p []byte) {
-	owner := f.info().Placement.Owner(fr.Extent)
-	i, ok := t.byNode[owner]
-	if !ok {
-		if i = len(t.shares); i == cap(t.shares) {
-			t.shares = append(t.shares, share{})
-		}
-		t.shares, t.byNode[owner] = t.shares[:i+1], i
-		s := &t.shares[i]
-		*s = share{owner: owner, message: message{id: f.id, fragments: s.fragments[:0]}, parts: s.parts[:0], head: s.head}
+func (t *transfer) newShare(owner int) *share {
+	n := len(t.shares)
+	if n == cap(t.shares) {
+		t.shares = append(t.shares, nil)
 	}
-	s := &t.shares[i]
-	s.fragments, s.parts = append(s.fragments, fr), append(s.parts, p[fr.At:fr.At+fr.Len])
+	if t.shares = t.shares[:n+1]; t.shares[n] == nil {
+		s := &share{transfer: t}
+		s.task = func() { s.err = t.do(s); t.others.Done() }
+		t.shares[n] = s
+	}
+	s := t.shares[n]
+	s.owner, s.Fragments, s.parts, s.end, s.notAtEnd, t.byNode[owner] = owner, s.Fragments[:0], s.parts[:0], 0, false, s
+	return s
 }
 
 // run does every share at once.
-func (t *transfer) run(f *file, do func(*share, *file) error) (err error) {
-	if len(t.shares) > 1 || t.shares[0].owner != f.node.cfg.Node {
-		defer f.tally.add(Counters{}, time.Now(), exchanging)
+func (t *transfer) run(do func(*share) error) error {
+	began := time.Now()
+	t.do = do
+	t.others.Add(len(t.shares) - 1)
+	for _, s := range t.shares[1:] {
+		go s.task()
 	}
-	for i := range t.shares[1:] {
-		s := &t.shares[i+1]
-		t.others.Go(func() { s.err = do(s, f) })
-	}
-	t.shares[0].err = do(&t.shares[0], f)
+	err := do(t.shares[0])
 	t.others.Wait()
-	for i := range t.shares {
-		if err == nil {
-			err = t.shares[i].err
-		}
+	for _, s := range t.shares[1:] {
+		err = cmp.Or(err, s.err)
+	}
+	if len(t.shares) > 1 || t.shares[0].owner != t.file.node.cfg.Node {
+		t.file.meter.Add(counters.Counters{}, began, meter.Exchanging)
 	}
 	return err
 }
 
-func (t *transfer) write(f *file) error { return t.run(f, (*share).write) }
-
-// writeAtEnd writes the transfer's one fragment unless its owner has bytes past its start, up to high.
-func (t *transfer) writeAtEnd(f *file) (high int64, applied bool, err error) {
-	s := &t.shares[0]
-	s.flags = flagAtEnd | flagInsist
-	if err = s.write(f); errors.Is(err, errNotAtEnd) {
-		return s.high, false, nil
-	}
-	return s.high, err == nil, err
+// encode returns the head of a message with some of the share's fragments.
+func (s *share) encode(flags proto.Flags, fragments []layout.Fragment) []byte {
+	m := proto.Message{ID: s.ID, Flags: flags, Handle: s.Handle, Fragments: fragments}
+	s.head = m.Encode(s.head[:0])
+	return s.head
 }
 
-var errNotAtEnd = errors.New("the file has grown")
-
-func (s *share) write(f *file) error {
-	m, parts := s.message, s.parts
-	for {
-		out, err := s.send(f, &m, parts)
-		if s.high = out.high; err != nil || out.done == len(m.fragments) {
+// write sends the share. The owner stops short if the connection is lost or it has no memory, and the
+// rest is then sent again from that byte.
+func (s *share) write() error {
+	f, method := s.file, proto.Write
+	if s.Flags&proto.Batched != 0 {
+		method = proto.WriteBatch
+	}
+	for flags, fragments, parts := s.Flags, s.Fragments, s.parts; len(fragments) > 0; {
+		count, mayWait, err := s.makeRoom(fragments)
+		if err != nil {
 			return err
 		}
-		if m.flags&flagAtEnd != 0 {
-			return errNotAtEnd
+		reply, err := method.Send(f.node.cfg.Wire, s.owner, s.encode(flags|mayWait, fragments[:count]), parts[:count])
+		done := s.account(reply)
+		if err != nil {
+			return err
 		}
-		// The owner let go of the payload while it waited for memory, and has some now.
-		m.fragments, parts, m.flags = m.fragments[out.done:], parts[out.done:], flagInsist
-	}
-}
-
-func (s *share) send(f *file, m *message, parts [][]byte) (outcome, error) {
-	n := f.node
-	if s.owner == n.cfg.Node {
-		return f.apply(s.owner, m, payload{parts: parts}, nil)
-	}
-	s.head = m.encode(s.head[:0])
-	head, _, err := n.cfg.Wire.Call(wire.Call{To: s.owner, Method: methodWrite, Head: s.head, Payload: parts})
-	if err != nil {
-		return outcome{}, err
-	}
-	sent := int64((&payload{parts: parts}).len())
-	n.sentTo[s.owner].Add(sent)
-	f.tally.sent.Add(sent)
-	return decodeOutcome(head, len(m.fragments))
-}
-
-// read fills the transfer's parts, and returns the end of the furthest write that its owners have had.
-func (t *transfer) read(f *file, flags byte) (high int64, err error) {
-	for i := range t.shares {
-		t.shares[i].flags = flags
-	}
-	err = t.run(f, (*share).read)
-	for i := range t.shares {
-		high = max(high, t.shares[i].high)
-	}
-	return high, err
-}
-
-func (s *share) read(f *file) (err error) {
-	n := f.node
-	if s.owner == n.cfg.Node {
-		for i := 0; i < len(s.parts) && err == nil; i++ {
-			err = f.fetch(&s.fragments[i], s.flags, s.parts[i])
+		if s.notAtEnd = flags&proto.AtEnd != 0 && done == 0 && s.end > fragments[0].Extent*f.extent+fragments[0].Runs[0].Off; s.notAtEnd {
+			return nil
+		} else if done > 0 {
+			flags &^= proto.AtEnd
 		}
-		s.high = f.owned.high.Load()
-		return err
+		for ; count > 0 && done >= fragments[0].Len; count-- {
+			done, fragments, parts = done-fragments[0].Len, fragments[1:], parts[1:]
+		}
+		if count > 0 {
+			f.crowded.Store(true)
+			fragments[0], parts[0] = proto.After(fragments[0], done), parts[0][done:]
+		}
 	}
-	s.head = s.encode(s.head[:0])
-	head, got, err := n.cfg.Wire.Call(wire.Call{To: s.owner, Method: methodRead, Head: s.head, Into: s.parts})
-	if err != nil {
-		return err
+	return nil
+}
+
+// makeRoom returns how many of some fragments to send now, and with which flag. While owners are short
+// of memory a sender asks for room first, one fragment at a time. So it waits without a connection,
+// which the fragments that will free the memory may need.
+func (s *share) makeRoom(fragments []layout.Fragment) (count int, flags proto.Flags, err error) {
+	f := s.file
+	if s.owner == f.node.cfg.Node {
+		return len(fragments), proto.MayWait, nil
 	}
-	if got != (&payload{parts: s.parts}).len() {
-		return errMalformed
+	if !f.crowded.Load() {
+		return len(fragments), 0, nil
 	}
-	out, err := decodeOutcome(head, len(s.fragments))
-	s.high = out.high
+	ample, err := ask(f.node.cfg.Wire, s.owner, f.id, proto.Reserve, proto.Room{Extent: fragments[0].Extent, Len: int(fragments[0].End())})
+	if ample {
+		f.crowded.Store(false)
+	}
+	return 1, proto.MayWait, err
+}
+
+// account takes in an owner's reply to a write, and returns how many bytes it has applied.
+func (s *share) account(reply wire.Reply) int {
+	f := s.file
+	s.end = reply[1]
+	if f.noteWrittenTo(s.owner); s.owner != f.node.cfg.Node {
+		f.node.sentTo[s.owner].Add(reply[0])
+		f.sent.Add(reply[0])
+	}
+	return int(reply[0])
+}
+
+func (s *share) read() error {
+	reply, err := proto.Read.Fetch(s.file.node.cfg.Wire, s.owner, s.encode(s.Flags, s.Fragments), s.parts)
+	s.end = reply[1]
 	return err
+}
+
+// furthest returns the end of the furthest write that the transfer's owners have had.
+func (t *transfer) furthest() (end int64) {
+	for _, s := range t.shares {
+		end = max(end, s.end)
+	}
+	return end
 }

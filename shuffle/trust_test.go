@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"slices"
 	"strings"
@@ -15,8 +14,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/internal/backing"
-	"github.com/lexfs/lexfs/internal/wire"
+	"github.com/lexfs/lexfs/internal/wire/wiretest"
 	"github.com/lexfs/lexfs/layout"
+	"github.com/lexfs/lexfs/shuffle/internal/proto"
 )
 
 func TestAnErrorSticksToItsFileOnEveryNode(t *testing.T) {
@@ -44,7 +44,7 @@ func TestAnErrorSticksToItsFileOnEveryNode(t *testing.T) {
 					t.Errorf("rename: %v", err)
 				}
 				j.eventually("its memory is freed", func() bool {
-					return !slices.ContainsFunc(handles, func(h *Handle) bool { return len(h.file.held()) > 0 })
+					return !slices.ContainsFunc(handles, func(h *Handle) bool { return h.file.owned.Holds() })
 				})
 
 				good := j.open(1, "good", os.O_WRONLY|os.O_CREATE)
@@ -102,14 +102,14 @@ func TestADeadNodeFailsOnlyWhatNeededIt(t *testing.T) {
 			j.eventually("its record ends", func() bool { return len(j.nodes[0].allFiles()) == 0 })
 
 			handles := j.openAll("f")
-			dead := j.nodes[0].homeOfID(handles[0].file.id)
+			dead := handles[0].file.id.Home(3)
 			if victim != "the home" {
 				dead = (dead + 1) % 3
 			}
 			h, want := handles[(dead+1)%3], make([]byte, 3*8<<10)
 			for extent := range 3 {
 				j.write(h, int64(extent*8<<10), []byte("partial"))
-				if h.file.info().Placement.Owner(int64(extent)) != dead {
+				if h.file.Info().Owner(int64(extent)) != dead {
 					copy(want[extent*8<<10:], "partial")
 				}
 			}
@@ -127,13 +127,8 @@ func TestADeadNodeFailsOnlyWhatNeededIt(t *testing.T) {
 }
 
 func TestAppendsSurviveDroppedConnections(t *testing.T) {
-	var calls atomic.Int64
-	j := start(t, setup{nodes: 3, memory: 1 << 20, extent: 4 << 10, wireFault: func(int, int, wire.ID) error {
-		if calls.Add(1)%23 == 0 {
-			return io.ErrClosedPipe
-		}
-		return nil
-	}})
+	network := wiretest.NewFlaky(1, 32<<10)
+	j := start(t, setup{nodes: 3, memory: 1 << 20, extent: 4 << 10, network: network})
 	line := func(rank, i int) string { return fmt.Sprintln(rank, i, strings.Repeat("x", 40*i)) }
 	handles := j.openAll("log")
 	j.together(3, func(rank int) (err error) {
@@ -151,39 +146,49 @@ func TestAppendsSurviveDroppedConnections(t *testing.T) {
 		}
 		next[rank]++
 	}
-	if next != [3]int{40, 40, 40} {
-		t.Errorf("lines of each rank: %v", next)
+	if next != [3]int{40, 40, 40} || network.Cuts() == 0 {
+		t.Errorf("lines of each rank: %v, with %d connections cut", next, network.Cuts())
 	}
 }
 
-func TestTheJournalHasExactlyWhatIsNotDurable(t *testing.T) {
+func TestAFileIsInFlightUntilItIsDurableAndItsWritersHaveClosed(t *testing.T) {
 	j := start(t, setup{nodes: 2, memory: 1 << 20, extent: 8 << 10})
 	j.check(os.Mkdir(j.dirs[0]+"/d", 0o755))
-	handles := j.openAll("d/f")
 	expect := func(after, path string, want bool) {
 		t.Helper()
 		if j.journal.has(path) != want {
 			t.Errorf("after %s, %s in flight is %v", after, path, !want)
 		}
 	}
-	expect("opening", "d/f", false)
+	handles, reader := j.openAll("d/f"), j.open(0, "d/f", os.O_RDONLY)
+	expect("its creation", "d/f", true)
 	j.write(handles[0], 0, noise(1, 20_000))
-	expect("a write", "d/f", true)
-	j.check(handles[1].Sync())
-	expect("another node's fsync", "d/f", false)
+	j.check(handles[0].Sync())
+	j.release(handles[0])
+	expect("one writer's sync and close", "d/f", true)
+	j.release(handles[1])
+	expect("the other's close", "d/f", false)
+
+	handles = j.openAll("d/f")
+	expect("opening", "d/f", false)
 	j.write(handles[0], 0, []byte{1})
-	expect("a second write", "d/f", true)
+	j.release(handles...)
+	expect("a write that is not synced", "d/f", true)
 	j.check(j.nodes[1].Rename("d", "e", 0))
 	expect("renaming its directory", "d/f", false)
-	j.check(handles[1].Truncate(5))
+	expect("renaming its directory", "e/f", false)
+
+	h := j.open(1, "e/f", os.O_WRONLY)
+	j.check(h.Truncate(5))
+	j.release(h)
 	expect("a truncate", "e/f", true)
 	j.check(j.nodes[0].SyncAll())
 	expect("a sync of the job", "e/f", false)
-	j.release(handles...)
+	j.release(reader)
 }
 
 func TestStoppingStoresAndMarksOpenFiles(t *testing.T) {
-	j := start(t, setup{nodes: 2, memory: 4 << 20, extent: 8 << 10, session: true})
+	j := start(t, setup{nodes: 2, memory: 4 << 20, extent: 8 << 10})
 	j.check(os.WriteFile(j.dirs[0]+"/input", []byte("deck"), 0o644))
 	j.open(0, "input", os.O_RDWR) // as Fortran opens what it reads
 	open, closed := j.open(1, "open", os.O_WRONLY|os.O_CREATE), j.open(1, "closed", os.O_WRONLY|os.O_CREATE)
@@ -200,41 +205,13 @@ func TestStoppingStoresAndMarksOpenFiles(t *testing.T) {
 	}
 }
 
-func TestSessionRefusesUnorderedOverlaps(t *testing.T) {
-	for first := range 2 {
-		j := start(t, setup{nodes: 2, memory: 4 << 20, extent: 8 << 10, session: true})
-		handles := j.openAll("f")
-		j.write(handles[0], 100, []byte("one"))
-		err := errors.Join(handles[1].Write(layout.Identity, 102, []byte("two")), handles[first].Release(), handles[1-first].Release())
-		if err == nil || !strings.Contains(err.Error(), "wrote the same bytes") || j.finish() == nil {
-			t.Errorf("closing node %d first: %v", first, err)
-		}
-	}
-}
-
-func TestSessionFallsBackWhenItsHistoryIsFull(t *testing.T) {
-	j := start(t, setup{nodes: 2, memory: 256 << 10, extent: 64 << 10, session: true})
-	handles, want := j.openAll("f"), make([]byte, 50*600)
-	for i := range 600 {
-		p := noise(uint64(i), 1+i%7)
-		copy(want[50*(i+1)-len(p):], p)
-		j.write(handles[0], int64(50*(i+1)-len(p)), p)
-	}
-	j.eventually("every node has fallen back", func() bool { return handles[0].file.info().Unchecked && handles[1].file.info().Unchecked })
-	j.write(handles[1], 40, want[40:41])
-	j.write(handles[1], 49, []byte("over"))
-	copy(want[49:], "over")
-	j.expect(handles[0], want)
-	j.release(handles...)
-}
-
 func TestPeersCannotNamePathsOutside(t *testing.T) {
 	j := start(t, setup{nodes: 2, memory: 1 << 20, extent: 8 << 10})
 	n, good := j.nodes[0], layout.Striped(8<<10, 2, 0, nil)
 	for _, path := range []string{"../x", "/etc/x", "a/../../x", "a\x00b"} {
-		_, opened := callOpen.ask(n, 1, openRequest{Ino: 1, Path: path, Placement: good})
-		_, noticed := callNotice.ask(n, 1, info{ID: 9, Path: path, Placement: good})
-		_, moved := callMoved.ask(n, 1, move{From: "d", To: path})
+		_, opened := proto.Open.Call(n.cfg.Wire, 1, proto.OpenRequest{Ino: 1, Path: path, Placement: good})
+		_, noticed := proto.Notify.Call(n.cfg.Wire, 1, proto.Info{ID: 9, Path: path, Placement: good})
+		_, moved := proto.Moved.Call(n.cfg.Wire, 1, proto.Move{From: "d", To: path})
 		for _, err := range []error{opened, noticed, moved} {
 			if !errors.Is(err, unix.EINVAL) {
 				t.Errorf("%q: %v", path, err)
@@ -242,41 +219,8 @@ func TestPeersCannotNamePathsOutside(t *testing.T) {
 		}
 	}
 	for _, placement := range []layout.Placement{{}, {Extent: 8 << 10, Nodes: 3}, {Extent: 1 << 40, Nodes: 2}} {
-		if _, err := callOpen.ask(n, 1, openRequest{Ino: 1, Path: "f", Placement: placement}); !errors.Is(err, unix.EINVAL) {
+		if _, err := proto.Open.Call(n.cfg.Wire, 1, proto.OpenRequest{Ino: 1, Path: "f", Placement: placement}); !errors.Is(err, unix.EINVAL) {
 			t.Errorf("%+v: %v", placement, err)
 		}
 	}
-}
-
-func FuzzMessage(f *testing.F) {
-	const extent = 4096
-	var cutter layout.Cutter
-	m := message{id: 7}
-	for _, cut := range cutter.Cut(must(layout.Repeat(must(layout.Run(3, 100)), 50, 250)), 0, 5000, extent) {
-		m.fragments = append(m.fragments, fragment{cut, 1, 2})
-	}
-	f.Add(m.encode(nil))
-	f.Add(m.encode(nil)[:40])
-	f.Fuzz(func(t *testing.T, head []byte) {
-		var m message
-		packed, err := m.decode(head, extent)
-		if err != nil {
-			return
-		}
-		for _, fr := range m.fragments {
-			var covered [extent]bool
-			for _, s := range fr.Runs {
-				for i := range s.Bytes() {
-					at := s.Off + i/s.Len*s.Step + i%s.Len
-					if covered[at] {
-						t.Fatalf("byte %d is in two runs", at)
-					}
-					covered[at], packed = true, packed-1
-				}
-			}
-		}
-		if packed != 0 || !bytes.Equal(m.encode(nil), head) {
-			t.Fatalf("%d bytes are unaccounted for, or it does not encode as it came", packed)
-		}
-	})
 }

@@ -1,163 +1,174 @@
 package shuffle
 
 import (
+	"cmp"
 	"fmt"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/lexfs/lexfs/internal/counters"
+	"github.com/lexfs/lexfs/internal/parallel"
 	"github.com/lexfs/lexfs/layout"
+	"github.com/lexfs/lexfs/shuffle/internal/meter"
+	"github.com/lexfs/lexfs/shuffle/internal/proto"
 )
 
-// Write writes p at a packed offset of a view. It keeps no reference to p.
-//
-// The write is cut into fragments, and each owner is sent its share, all at once, straight from p. The
-// owner copies the runs into its extents (owner.go) and flushes each as soon as it is full (flush.go).
-// When Write returns every node can read the bytes, unless they wait in a batch (batch.go).
+// Write writes p at a packed offset of a view. It keeps no reference to p. When it returns, every node
+// can read the bytes; those of a block, after Flush.
 func (h *Handle) Write(v *layout.View, packed int64, p []byte) error {
-	if packed < 0 || int64(len(p)) > v.Len()-packed {
-		return fmt.Errorf("%d bytes at %d lie outside the view: %w", len(p), packed, unix.EFBIG)
+	if err := checkRange(v, packed, len(p)); err != nil {
+		return err
 	}
-	return h.write(len(p), v != layout.Identity, func(t *transfer) error { return h.writeChunks(t, v, packed, p, true) })
+	_, err := h.write(len(p), v != layout.Identity, func(t *transfer) (int, error) {
+		if h.out.add(t, v, packed, p) {
+			return len(p), nil
+		}
+		return len(p), h.writeNow(t, v, packed, p)
+	})
+	return err
 }
 
-func (h *Handle) writeChunks(t *transfer, v *layout.View, packed int64, p []byte, mayBatch bool) error {
+func checkRange(v *layout.View, packed int64, n int) error {
+	if packed < 0 || int64(n) > v.Len()-packed {
+		return fmt.Errorf("%d bytes at %d lie outside the view: %w", n, packed, unix.EFBIG)
+	}
+	return nil
+}
+
+// writeNow sends each owner its share, all at once and straight from p, and waits for them.
+func (h *Handle) writeNow(t *transfer, v *layout.View, packed int64, p []byte) error {
 	f := h.file
+	h.out.deliver()
 	for len(p) > 0 {
 		n := chunkOf(v, packed, len(p))
 		fragments := t.cutter.Cut(v, packed, int64(n), f.extent)
-		if !mayBatch || !h.addToBatch(fragments, p[:n]) {
-			if err := f.deliver(); err != nil {
-				return err
-			}
-			t.deal(f, h.id, f.sessionOfWrite(h), fragments, p)
-			if err := t.write(f); err != nil {
-				return err
-			}
+		t.deal(h, 0, fragments, p)
+		if err := t.run((*share).write); err != nil {
+			return err
 		}
-		last := &fragments[len(fragments)-1]
-		raise(&f.size, last.Extent*f.extent+last.End())
+		f.reached(&fragments[len(fragments)-1])
 		packed, p = packed+int64(n), p[n:]
 	}
 	return nil
 }
 
+// reached makes the file long enough for a fragment that was written.
+func (f *file) reached(fr *layout.Fragment) { parallel.Raise(&f.size, fr.Extent*f.extent+fr.End()) }
+
 // Append writes p at the end of the file, and returns where that was.
 func (h *Handle) Append(p []byte) (off int64, err error) {
 	f := h.file
-	err = h.write(len(p), false, func(t *transfer) error {
-		if err := f.deliver(); err != nil {
-			return err
+	_, err = h.write(len(p), false, func(t *transfer) (int, error) {
+		h.out.deliver()
+		if off, err = askHome(f, proto.BeginAppend, none{}); err != nil {
+			return 0, err
 		}
-		if off, err = homeAppend.ask(f.node, f.id, none{}); err != nil {
-			return err
-		}
-		defer homeAppended.ask(f.node, f.id, none{}) //nolint:errcheck // a dead home fails the file by itself
+		defer askHome(f, proto.EndAppend, none{}) //nolint:errcheck // a dead home fails the file by itself
 		// Other appends wait for this one, but ordinary writes do not, so the owner has the last word.
 		for {
 			if int64(len(p)) > layout.Identity.Len()-off {
-				return unix.EFBIG
+				return 0, unix.EFBIG
 			}
-			n := min(int64(min(len(p), maxChunk)), f.extent-off%f.extent)
-			t.deal(f, h.id, f.sessionOfWrite(h), t.cutter.Cut(layout.Identity, off, n, f.extent), p)
-			high, applied, err := t.writeAtEnd(f)
-			if err != nil {
-				return err
+			n := min(int64(min(len(p), proto.MaxPayload)), f.extent-off%f.extent)
+			t.deal(h, proto.AtEnd, t.cutter.Cut(layout.Identity, off, n, f.extent), p)
+			if err := t.run((*share).write); err != nil {
+				return 0, err
 			}
-			if applied {
-				raise(&f.size, off+n)
-				return h.writeChunks(t, layout.Identity, off+n, p[n:], false)
+			if s := t.shares[0]; s.notAtEnd {
+				off = s.end
+				continue
 			}
-			off = high
+			parallel.Raise(&f.size, off+n)
+			return len(p), h.writeNow(t, layout.Identity, off+n, p[n:])
 		}
 	})
 	return off, err
 }
 
-// write surrounds the work of a write. Some of its bytes may have been applied when it fails, so any
-// error sticks.
-func (h *Handle) write(n int, viewed bool, work func(*transfer) error) error {
+// write surrounds the work of a write, which returns how many bytes it took. Some of them may have been
+// applied when it fails, so any error sticks.
+func (h *Handle) write(n int, viewed bool, work func(*transfer) (int, error)) (int, error) {
 	f := h.file
 	if !h.writes {
-		return unix.EBADF
+		return 0, unix.EBADF
 	}
 	if n == 0 {
-		return f.err()
+		return 0, f.Err()
 	}
 	began := time.Now()
 	if err := h.beginWrite(); err != nil {
-		return err
+		return 0, err
 	}
 	t := newTransfer()
-	err := work(t)
-	t.done()
-	if err != nil {
-		err = f.failNow(err)
+	n, err := work(t)
+	if t.done(); err != nil || f.Err() != nil {
+		err = f.failAndWait(cmp.Or(err, f.Err()))
 	}
-	h.endWrite()
-	if err != nil {
-		return err
+	if h.endWrite(); err != nil {
+		return 0, err
 	}
-	c := Counters{WritesIn: 1, BytesIn: int64(n)}
+	c := counters.Counters{WritesIn: 1, BytesIn: int64(n)}
 	if viewed {
 		c.ViewBytes = c.BytesIn
 	}
-	f.tally.add(c, began, busy)
-	if h.synced {
-		return h.Sync()
+	if f.meter.Add(c, began, meter.Busy); h.synced {
+		return n, h.Sync()
 	}
-	return nil
+	return n, nil
 }
 
-// beginWrite enters the gate and sees to it that the home knows of this writer.
+// beginWrite enters the gate, and makes sure that the home knows of this writer.
 func (h *Handle) beginWrite() error {
 	f := h.file
 	f.gate.RLock()
 	f.mu.Lock()
-	err := f.err()
-	if err == nil {
-		err = f.node.refuseWrites(h.blocks)
-	}
-	if err != nil {
+	if err := cmp.Or(f.Err(), f.node.refuseWrites(h.blocks)); err != nil {
 		f.mu.Unlock()
 		f.gate.RUnlock()
 		return f.refused(err)
 	}
-	if !h.dirty {
-		f.dirty++
+	if h.state != unclosed {
+		f.unclosed++
 	}
-	h.dirty, h.wrote, h.flushed = true, true, false
-	h.writing++
-	f.writing++
-	known := f.active && f.announced
+	h.state, h.justClosed = unclosed, false
+	h.calls++
+	f.calls++
+	active := f.state == writing
 	f.mu.Unlock()
-	if !known {
+	if !active {
 		if err := f.activate(); err != nil {
 			h.endWrite()
-			return f.refused(f.failNow(err))
+			return f.refused(f.failAndWait(err))
 		}
 	}
 	return nil
 }
 
+// activate asks the home for leave to write, once for all the handles that begin together.
 func (f *file) activate() error {
-	f.talk.Lock()
-	defer f.talk.Unlock()
+	f.activating.Lock()
+	defer f.activating.Unlock()
 	f.mu.Lock()
-	known := f.active && f.announced
-	f.mu.Unlock()
-	if known {
+	if f.state == writing {
+		f.mu.Unlock()
 		return nil
 	}
-	i, err := homeActivate.ask(f.node, f.id, none{})
+	f.activation++
+	p := f.progress(false) // the last report may still be on its way, so this repeats it
+	f.mu.Unlock()
+	i, err := askHome(f, proto.Activate, p)
 	if err != nil {
 		return err
 	}
 	f.learn(i)
 	f.mu.Lock()
-	f.active, f.announced = true, true
-	f.mu.Unlock()
-	return f.err()
+	defer f.mu.Unlock()
+	for i := range f.writtenTo {
+		f.writtenTo[i].Store(0)
+	}
+	f.state, f.modified = writing, time.Now()
+	return f.Err()
 }
 
 func (h *Handle) endWrite() {
@@ -165,20 +176,20 @@ func (h *Handle) endWrite() {
 	now := time.Now()
 	f.mu.Lock()
 	h.lastWrite, f.modified = now, now
-	h.writing--
-	f.writing--
+	h.calls--
+	f.calls--
 	f.mu.Unlock()
 	f.gate.RUnlock()
 }
 
 // chunkOf returns how many of n packed bytes one message can carry.
 func chunkOf(v *layout.View, packed int64, n int) int {
-	n = min(n, maxChunk)
-	size := int(min(v.ShortestRun(), maxChunk)) * maxStrides
+	n = min(n, proto.MaxPayload)
+	size := int(min(v.ShortestRun(), proto.MaxPayload)) * proto.MaxStrides
 	for size < n {
 		strides := 0
 		v.Walk(packed, int64(min(2*size, n)), func(layout.Stride) { strides++ })
-		if strides > maxStrides {
+		if strides > proto.MaxStrides {
 			break
 		}
 		size *= 2

@@ -40,7 +40,7 @@ func (f *daemonFlags) add(cmd *cobra.Command) {
 	s.Var((*size.Flag)(&c.Memory), "memory", "all buffers and caches of one daemon (default: 5% of the memory limit, at most 4GiB)")
 	s.Var((*size.Flag)(&c.Extent), "extent", "the unit of ownership and of flushing; on Lustre, rounded up to whole stripes")
 	s.Var(oneOf(&c.Placement, "striped", "rows"), "placement", "how extents are dealt to nodes")
-	s.Var(oneOf(&c.Consistency, "posix", "session"), "consistency", "whether other nodes see a write at once, or after close, fsync or unlock")
+	s.Var(oneOf(&c.Consistency, "posix", "session"), "consistency", "accepted for older scripts; both mean that every node sees a write at once")
 	s.Var(oneOf(&c.Drain, "close", "background"), "drain", "whether a file's last close waits for the backing")
 	s.StringVar(&f.rulesFile, "rules", "", "the TOML `FILE` of block names and passthrough patterns")
 	s.BoolVar(&c.Encrypt, "encrypt", false, "use TLS between daemons; they are authenticated either way")

@@ -159,7 +159,6 @@ func (*File) Truncate(int64) error                { return unix.EINVAL }
 func (*File) Allocate(uint32, int64, int64) error { return unix.EINVAL }
 func (*File) Stat() (unix.Stat_t, error)          { return Stat(), nil }
 func (*File) Inode() backing.Inode                { return "" }
-func (*File) Deliver() error                      { return nil }
 func (*File) Flush() error                        { return nil }
 func (*File) Abandon() error                      { return nil }
 func (*File) Sync() error                         { return nil }

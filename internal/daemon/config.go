@@ -41,7 +41,7 @@ type Config struct {
 	Listen, Interface          string
 	Memory, Extent             int64
 	Placement                  string // striped or rows
-	Consistency                string // posix or session
+	Consistency                string // posix or session, which mean the same
 	Drain                      string // close or background
 	Rules                      *rules.Rules
 	Encrypt, AllowRoot         bool
@@ -85,14 +85,13 @@ func (c *Config) sharedSettings() map[string]string {
 		digest = "none"
 	}
 	return map[string]string{
-		settingVersion:  version.String(),
-		"--nodes":       strconv.Itoa(c.Nodes),
-		settingEncrypt:  strconv.FormatBool(c.Encrypt),
-		"--extent":      extent.String(),
-		"--placement":   c.Placement,
-		"--consistency": c.Consistency,
-		"--drain":       c.Drain,
-		"--rules":       digest,
+		settingVersion: version.String(),
+		"--nodes":      strconv.Itoa(c.Nodes),
+		settingEncrypt: strconv.FormatBool(c.Encrypt),
+		"--extent":     extent.String(),
+		"--placement":  c.Placement,
+		"--drain":      c.Drain,
+		"--rules":      digest,
 	}
 }
 

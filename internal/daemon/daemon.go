@@ -173,7 +173,7 @@ func (d *Daemon) assemble() (err error) {
 	background := c.Drain == "background"
 	d.node, err = shuffle.New(shuffle.Config{
 		Node: c.Node, Nodes: c.Nodes, Wire: d.wire, Backing: d.files, Journal: d.journal, Memory: c.Memory, Extent: c.Extent,
-		Session: c.Consistency == "session", Background: background, Log: c.Log,
+		Background: background, Log: c.Log,
 	})
 	if err != nil {
 		return exit.Errorf(exit.Unable, "node %d cannot start: %w", c.Node, err)

@@ -14,6 +14,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/lexfs/lexfs/internal/wire"
+	"github.com/lexfs/lexfs/internal/wire/wiretest"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -216,17 +217,14 @@ func TestDeathWakesWaiters(t *testing.T) {
 
 func TestExclusionSurvivesDroppedConnectionsAndCancellations(t *testing.T) {
 	var mu sync.Mutex
-	var messages, inside int
-	job := startJob(t, 3, func(c *wire.Config) {
-		c.Fault = func(int, wire.ID) error {
-			mu.Lock()
-			defer mu.Unlock()
-			if messages++; messages%23 == 0 {
-				return syscall.ECONNRESET
-			}
-			return nil
+	var inside int
+	network := wiretest.NewFlaky(1, 8<<10)
+	job := startJob(t, 3, func(c *wire.Config) { c.Network = network })
+	defer func() {
+		if network.Cuts() == 0 {
+			t.Error("no connection was cut")
 		}
-	})
+	}()
 	enter := func(n int) {
 		mu.Lock()
 		defer mu.Unlock()

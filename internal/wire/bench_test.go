@@ -1,9 +1,11 @@
 package wire
 
 import (
+	"bytes"
 	"fmt"
 	"io"
 	"net"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -40,23 +42,45 @@ func BenchmarkExchange(b *testing.B) {
 	}
 }
 
+// wireCallers scatters each payload in runs of 4,608 bytes, or gathers it from them.
 func wireCallers(encrypt, read bool) func(*testing.B, int) func() func() error {
 	return func(b *testing.B, size int) func() func() error {
 		j := startJob(b, 2, func(c *Config) { c.Encrypt, c.Receive = encrypt, 32<<20 })
-		j.handle(methodTest, Data, func(r *Request) ([]byte, error) {
-			r.Reply(size - length(r.Payload))
-			return nil, nil
-		})
-		return func() func() error {
-			c := Call{To: 1, Method: methodTest, Head: make([]byte, 48), Payload: [][]byte{noise(0, size)}}
-			if read {
-				c.Payload, c.Into = nil, c.Payload
+		var far [maxConnections][][]byte
+		j.serve(bulkTest, func(t *Transfer) (r Reply, err error) {
+			if t.Fetch {
+				return r, t.Write(far[t.Head[0]])
 			}
+			_, err = t.Read(far[t.Head[0]])
+			return r, err
+		})
+		transfer, callers := bulkTest.Send, byte(0)
+		if read {
+			transfer = bulkTest.Fetch
+		}
+		return func() func() error {
+			head, near := bytes.Repeat([]byte{callers}, 48), [][]byte{noise(0, size)}
+			far[callers] = slices.Collect(slices.Chunk(noise(0, size), 4608))
+			callers++
 			return func() error {
-				_, _, err := j[0].Call(c)
+				_, err := transfer(j[0], 1, head, near)
 				return err
 			}
 		}
+	}
+}
+
+func BenchmarkCall(b *testing.B) {
+	for to, name := range []string{"self", "peer"} {
+		b.Run(name, func(b *testing.B) {
+			j, req := startJob(b, 2, nil), noise(0, 48)
+			b.ReportAllocs()
+			for b.Loop() {
+				if _, err := methodEcho.Call(j[0], to, req); err != nil {
+					b.Fatal(err)
+				}
+			}
+		})
 	}
 }
 

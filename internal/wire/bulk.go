@@ -1,12 +1,12 @@
 package wire
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"sync"
 	"syscall"
 
-	"golang.org/x/sys/unix"
+	"github.com/lexfs/lexfs/internal/wire/internal/stream"
 )
 
 // ErrNotSent is returned only by SendPipe. The connection was lost, the handler never ran, and the bytes
@@ -25,9 +25,7 @@ type Bulk struct{ name string }
 
 // NewBulk names a bulk method. Keep the result in a package-level variable.
 func NewBulk(name string) *Bulk {
-	b := &Bulk{name}
-	register(name, b)
-	return b
+	return &Bulk{register(name)}
 }
 
 // Serve makes handle this node's handler. Handlers run concurrently and may block for any time.
@@ -37,40 +35,41 @@ func NewBulk(name string) *Bulk {
 //
 // The handler of a fetch writes the whole payload, or none of it, or fails. It runs again after a lost
 // connection, so it must only read.
-func (b *Bulk) Serve(e *Endpoint, handle func(*Transfer) (Reply, error)) { e.handlers.Store(b, handle) }
+func (b *Bulk) Serve(e *Endpoint, handle func(*Transfer) (Reply, error)) {
+	e.handlers.Store(b.name, handle)
+}
 
 // Send gives parts to the handler, which runs once. It returns when that has ended or its node is dead.
 func (b *Bulk) Send(e *Endpoint, to int, head []byte, parts [][]byte) (Reply, error) {
-	return b.run(e, to, &request{kind: kindSend, head: head, size: length(parts), parts: parts})
+	return b.run(e, to, &request{kind: kindSend, head: head, size: stream.Length(parts), parts: parts})
 }
 
 // SendPipe is Send for n bytes that are already in a pipe. It takes them out whatever happens.
 func (b *Bulk) SendPipe(e *Endpoint, to int, head []byte, fd int, n int) (Reply, error) {
-	// Waiting for the pipe's writer would keep the handler, and whatever it has locked, waiting too.
-	if held, err := unix.IoctlGetUint32(fd, unix.TIOCINQ); err != nil || n < 0 || int(held) < n {
-		return Reply{}, fmt.Errorf("the pipe holds %d bytes and not %d: %w", held, n, syscall.EINVAL)
+	p, err := stream.Source(fd, n, e.scratch)
+	if err != nil {
+		return Reply{}, err
 	}
-	p := openPipe(fd, nil)
-	defer p.release()
-	defer p.discard(n)
+	defer p.Release()
+	defer p.DiscardTo(n)
 	return b.run(e, to, &request{kind: kindSend, head: head, size: n, pipe: p})
 }
 
 // Fetch fills parts with what the handler writes.
 func (b *Bulk) Fetch(e *Endpoint, to int, head []byte, parts [][]byte) (Reply, error) {
-	return b.run(e, to, &request{kind: kindFetch, head: head, size: length(parts), parts: parts})
+	return b.run(e, to, &request{kind: kindFetch, head: head, size: stream.Length(parts), parts: parts})
 }
 
 // FetchPipe fetches len(overflow) bytes into a pipe, whose write end it makes non-blocking. It never waits
 // for the pipe's reader: once the pipe has been full, the rest goes to overflow[piped:].
 func (b *Bulk) FetchPipe(e *Endpoint, to int, head []byte, fd int, overflow []byte) (piped int, r Reply, err error) {
-	if err := unix.SetNonblock(fd, true); err != nil {
-		return 0, r, fmt.Errorf("cannot write to the pipe: %w", err)
+	p, err := stream.Sink(fd, overflow, e.scratch)
+	if err != nil {
+		return 0, r, err
 	}
-	p := openPipe(fd, overflow)
-	defer p.release()
+	defer p.Release()
 	r, err = b.run(e, to, &request{kind: kindFetch, head: head, size: len(overflow), pipe: p})
-	return p.moved, r, err
+	return p.Moved(), r, err
 }
 
 // A request is a transfer as its caller sees it. The payload is in parts unless there is a pipe.
@@ -79,19 +78,17 @@ type request struct {
 	head  []byte
 	size  int
 	parts [][]byte
-	pipe  *pipe
+	pipe  *stream.Pipe
 }
 
 func (b *Bulk) run(e *Endpoint, to int, r *request) (Reply, error) {
-	if err := errors.Join(e.checkNode(to), checkSize(len(r.head), r.size)); err != nil {
+	if err := cmp.Or(e.checkNode(to), checkSize(len(r.head), MaxHead), checkSize(r.size, MaxPayload)); err != nil {
 		return Reply{}, err
 	}
 	if to == e.cfg.Node {
 		return b.runHere(e, r)
 	}
-	if e.cfg.Trace != nil {
-		e.cfg.Trace(to, b.name)
-	}
+	e.cfg.Trace(to, b.name)
 	return e.peer(to).transfer(b, r)
 }
 
@@ -99,14 +96,13 @@ var localTransfers = sync.Pool{New: func() any { return new(Transfer) }}
 
 func (b *Bulk) runHere(e *Endpoint, r *request) (Reply, error) {
 	t := localTransfers.Get().(*Transfer)
-	*t = Transfer{From: e.cfg.Node, Head: r.head, Len: r.size, Fetch: r.kind == kindFetch, left: r.size, memory: cursor{parts: r.parts}}
+	*t = Transfer{From: e.cfg.Node, Head: r.head, Len: r.size, Fetch: r.kind == kindFetch, left: r.size, memory: stream.Start(r.parts)}
 	if r.pipe != nil {
-		t.stream = &r.pipe.stream
-		t.stream.stock = &e.scratch
+		t.stream = r.pipe.Stream()
 	}
 	reply, err := b.handle(e, t)
 	if err == nil && t.Fetch && t.stream != nil {
-		err = t.stream.flush()
+		err = t.stream.Flush()
 	}
 	*t = Transfer{}
 	localTransfers.Put(t)
@@ -114,11 +110,11 @@ func (b *Bulk) runHere(e *Endpoint, r *request) (Reply, error) {
 }
 
 func (b *Bulk) handle(e *Endpoint, t *Transfer) (Reply, error) {
-	handler, ok := e.handlers.Load(b)
-	if !ok {
-		return Reply{}, e.notServed(b.name)
+	handler, err := handlerOf[func(*Transfer) (Reply, error)](e, b.name)
+	if err != nil {
+		return Reply{}, err
 	}
-	reply, err := handler.(func(*Transfer) (Reply, error))(t)
+	reply, err := handler(t)
 	if err == nil && t.Fetch && t.left > 0 && t.left < t.Len {
 		err = fmt.Errorf("%s wrote %d of %d bytes: %w", b.name, t.Len-t.left, t.Len, syscall.EIO)
 	}
@@ -132,23 +128,23 @@ type Transfer struct {
 	Len   int
 	Fetch bool // the handler writes Len bytes; otherwise it reads them
 
-	left   int     // bytes of the payload that have not been read or written
-	stream *stream // nil if the caller is this node and the payload is in its memory
-	memory cursor
+	left   int            // bytes of the payload that have not been read or written
+	stream *stream.Stream // nil if the caller is this node and the payload is in its memory
+	memory stream.Cursor
 	remote bool
 }
 
 // Read fills parts with the next bytes of the payload. After an error exactly the first n are filled.
 func (t *Transfer) Read(parts [][]byte) (n int, err error) {
-	size := length(parts)
+	size := stream.Length(parts)
 	if err := t.check(false, size); err != nil {
 		return 0, err
 	}
 	if t.stream != nil {
-		n, err = t.stream.read(cursor{parts: parts}, size, t.left)
+		n, err = t.stream.Read(stream.Start(parts), size, t.left)
 	} else {
 		for _, p := range parts {
-			n += t.memory.copyTo(p)
+			n += t.memory.CopyTo(p)
 		}
 	}
 	t.left -= n
@@ -163,9 +159,9 @@ func (t *Transfer) Next(n int) (b []byte, err error) {
 		return nil, err
 	}
 	if t.stream != nil {
-		b, err = t.stream.next(n, t.left)
+		b, err = t.stream.Next(n, t.left)
 	} else {
-		b = t.memory.next(n)
+		b = t.memory.Next(n)
 	}
 	t.left -= len(b)
 	return b, err
@@ -173,16 +169,16 @@ func (t *Transfer) Next(n int) (b []byte, err error) {
 
 // Write appends a copy of parts to the payload.
 func (t *Transfer) Write(parts [][]byte) (err error) {
-	size := length(parts)
+	size := stream.Length(parts)
 	if err := t.check(true, size); err != nil || size == 0 {
 		return err
 	}
 	if t.stream != nil {
 		t.announce()
-		err = t.stream.write(cursor{parts: parts}, size, t.left)
+		err = t.stream.Write(stream.Start(parts), size, t.left)
 	} else {
 		for _, p := range parts {
-			t.memory.copyFrom(p)
+			t.memory.CopyFrom(p)
 		}
 	}
 	t.left -= size
@@ -198,9 +194,9 @@ func (t *Transfer) Room(n int) (b []byte, err error) {
 	}
 	if t.stream != nil {
 		t.announce()
-		b, err = t.stream.room(n, t.left)
+		b, err = t.stream.Room(n, t.left)
 	} else {
-		b = t.memory.next(n)
+		b = t.memory.Next(n)
 	}
 	t.left -= len(b)
 	return b, err
@@ -209,7 +205,7 @@ func (t *Transfer) Room(n int) (b []byte, err error) {
 // announce tells the caller, before the first byte, that a payload follows.
 func (t *Transfer) announce() {
 	if t.remote && t.left == t.Len {
-		t.stream.writeHeader(header{kind: kindPayload}, nil)
+		writeHeader(t.stream, header{kind: kindPayload}, nil)
 	}
 }
 

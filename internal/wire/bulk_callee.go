@@ -5,6 +5,8 @@ import (
 	"errors"
 	"sync/atomic"
 	"time"
+
+	"github.com/lexfs/lexfs/internal/wire/internal/stream"
 )
 
 // maxKeptHead bounds the memory that an idle connection keeps for its next head.
@@ -32,7 +34,7 @@ type servedSlot struct {
 	close  func()
 	ended  chan struct{}
 
-	handling, moving atomic.Bool // in the handler, and in a read or write of the connection
+	handling atomic.Pointer[stream.Stream] // set while the handler runs
 
 	// These may be read once ended is closed.
 	transfers uint64
@@ -47,7 +49,7 @@ func (p *peer) claimSlot(id slotID, s *servedSlot) *servedSlot {
 		p.mu.Unlock()
 		return old
 	}
-	p.served[id] = s
+	put(&p.served, id, s)
 	p.mu.Unlock()
 	if old != nil {
 		old.close()
@@ -63,7 +65,8 @@ func (e *Endpoint) serveFence(from int, f fence) (outcome, error) {
 	if s.number != f.Connection {
 		return outcome{}, errMalformed
 	}
-	busy := s.handling.Load() && !s.moving.Load()
+	st := s.handling.Load()
+	busy := st != nil && !st.Waiting()
 	s.close()
 	<-s.ended
 	var out outcome
@@ -77,41 +80,35 @@ func (e *Endpoint) serveFence(from int, f fence) (outcome, error) {
 // serveBulk runs the handlers of a connection's transfers until it is closed.
 func (c *connection) serveBulk(id slotID) {
 	p, e := c.peer, c.peer.e
+	b, st, t := &Bulk{id.Bulk}, stream.New(c.secured, e.scratch), new(Transfer)
 	s := &servedSlot{number: c.number, close: c.close, ended: make(chan struct{})}
 	defer close(s.ended)
 	defer c.close()
 	if p.claimSlot(id, s) != s {
 		return
 	}
-	b, ok := lookUp(id.Bulk).(*Bulk)
-	if !ok {
-		b = &Bulk{id.Bulk} // which has no handler
-	}
 	defer context.AfterFunc(e.closing, func() { _ = c.secured.SetReadDeadline(time.Now()) })()
-	st, t := c.newStream(), new(Transfer)
-	st.device = watched{st.device, &s.moving}
-	defer st.reset()
-	for head := []byte(nil); ; st.reset() {
+	defer st.Reset()
+	for head := []byte(nil); ; st.Reset() {
 		if cap(head) > maxKeptHead {
 			head = nil
 		}
-		h, err := st.readHeader(&head)
-		if err == nil && (h.kind > kindFetch || h.kind == kindFetch && st.buffered() > 0 || st.buffered() > int(h.numbers[0])) {
+		h, err := readHeader(st, &head)
+		if err == nil && (h.kind > kindFetch || h.kind == kindFetch && st.Buffered() > 0 || st.Buffered() > int(h.numbers[0])) {
 			err = errMalformed
 		}
 		if errors.Is(err, errMalformed) {
 			p.declareDead(err, true)
 		} else if err != nil && e.closing.Err() != nil {
-			st.reset()
-			st.err = nil
-			st.writeHeader(header{kind: kindGoodbye}, nil)
-			_ = st.flush() // without it the caller finds out more slowly
+			st.Reset()
+			writeHeader(st, header{kind: kindGoodbye}, nil)
+			_ = st.Flush() // without it the caller finds out more slowly
 		}
 		if err != nil || p.ctx.Err() != nil { // a dead peer's requests are not run, even those that have arrived
 			return
 		}
 		size := int(h.numbers[0])
-		*t = Transfer{From: p.node, Head: head, Len: size, Fetch: h.kind == kindFetch, left: size, stream: &st, remote: true}
+		*t = Transfer{From: p.node, Head: head, Len: size, Fetch: h.kind == kindFetch, left: size, stream: st, remote: true}
 		if !s.answer(p, b, t) {
 			return
 		}
@@ -129,25 +126,25 @@ func (s *servedSlot) answer(p *peer, b *Bulk, t *Transfer) bool {
 	defer p.awaited.Add(-1)
 	received, sent := headerSize+len(t.Head), headerSize
 	if t.Fetch {
-		st.reset()
+		st.Reset()
 	} else {
 		received += t.Len
 	}
 	e.countReceived(received)
 
 	s.transfers++
-	s.handling.Store(true)
+	s.handling.Store(st)
 	reply, err := b.handle(e, t)
-	s.handling.Store(false)
-	s.last = outcome{Final: !t.Fetch || err != nil && st.err == nil, Reply: reply, Failure: newFailure(err)}
+	s.handling.Store(nil)
+	s.last = outcome{Final: !t.Fetch || err != nil && st.Err() == nil, Reply: reply, Failure: newFailure(err)}
 
 	switch {
 	case !t.Fetch:
 		// The reply lets the caller reuse its pages, so it comes after the last of them has been read.
-		if st.discard(t.left) != nil {
+		if st.Discard(t.left) != nil {
 			return false
 		}
-		st.reset()
+		st.Reset()
 	case t.left < t.Len && err != nil:
 		return false // the payload cannot be finished, so the fence brings the error
 	case t.left < t.Len:
@@ -158,24 +155,6 @@ func (s *servedSlot) answer(p *peer, b *Bulk, t *Transfer) bool {
 		text, _ = encoder.Marshal(s.last.Failure) // its fields always encode
 	}
 	e.countSent(sent + len(text))
-	st.writeHeader(header{kind: kindReply, numbers: reply}, text)
-	return st.flush() == nil
-}
-
-// watched is a device that shows when it is being waited for.
-type watched struct {
-	device
-	moving *atomic.Bool
-}
-
-func (w watched) readv(c cursor, buffer []byte) (int, error) {
-	w.moving.Store(true)
-	defer w.moving.Store(false)
-	return w.device.readv(c, buffer)
-}
-
-func (w watched) writev(buffer []byte, c cursor) (int, error) {
-	w.moving.Store(true)
-	defer w.moving.Store(false)
-	return w.device.writev(buffer, c)
+	writeHeader(st, header{kind: kindReply, numbers: reply}, text)
+	return st.Flush() == nil
 }

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"time"
+
+	"github.com/lexfs/lexfs/internal/wire/internal/stream"
 )
 
 const (
@@ -33,12 +35,11 @@ type slotID struct {
 
 // A bulkConn is the caller's end of a bulk connection.
 type bulkConn struct {
-	stream
+	*stream.Stream
 	*connection
 	transfers uint64 // how many have been started
 	lastUsed  int64  // a tick
 	failure   []byte
-	parts     [1][]byte
 }
 
 func (p *peer) takeSlot(b *Bulk) (*pool, *slot, error) {
@@ -49,7 +50,7 @@ func (p *peer) takeSlot(b *Bulk) (*pool, *slot, error) {
 		for i := range maxConnections {
 			pl.free = append(pl.free, &slot{id: slotID{b.name, maxConnections - 1 - i}})
 		}
-		p.pools[b] = pl
+		put(&p.pools, b, pl)
 	}
 	p.mu.Unlock()
 	select {
@@ -111,12 +112,12 @@ func (p *peer) transfer(b *Bulk, r *request) (Reply, error) {
 			if err != nil {
 				return Reply{}, err
 			}
-			s.conn = &bulkConn{stream: c.newStream(), connection: c}
+			s.conn = &bulkConn{Stream: stream.New(c.secured, p.e.scratch), connection: c}
 		}
 		c, start := s.conn, p.e.ticks.Load()
 		out, err := c.exchange(r)
-		reusable := err == nil && c.buffered() == 0
-		if c.reset(); !reusable {
+		reusable := err == nil && c.Buffered() == 0
+		if c.Reset(); !reusable {
 			s.disconnect()
 		}
 		if c.lastUsed = p.e.ticks.Load(); err == nil {
@@ -139,9 +140,9 @@ func (p *peer) transfer(b *Bulk, r *request) (Reply, error) {
 		switch {
 		case out.Final:
 			return out.Reply, out.Failure.err()
-		case !errors.Is(err, errLost):
+		case !errors.Is(err, stream.ErrLost):
 			return Reply{}, err
-		case r.kind == kindSend && r.pipe != nil && r.pipe.moved > 0:
+		case r.kind == kindSend && r.pipe != nil && r.pipe.Moved() > 0:
 			return Reply{}, ErrNotSent
 		}
 	}
@@ -151,15 +152,17 @@ func (p *peer) transfer(b *Bulk, r *request) (Reply, error) {
 func (c *bulkConn) exchange(r *request) (out outcome, err error) {
 	p, sent, received := c.peer, 0, 0
 	if p.ctx.Err() != nil {
-		return out, errLost
+		return out, stream.ErrLost
 	}
 	c.transfers++
-	c.writeHeader(header{kind: r.kind, numbers: Reply{int64(r.size)}}, r.head)
-	if r.kind == kindSend {
-		sent, err = r.size, c.sendPayload(r)
+	writeHeader(c.Stream, header{kind: r.kind, numbers: Reply{int64(r.size)}}, r.head)
+	if r.kind == kindSend && r.pipe != nil {
+		sent, err = r.size, c.WritePipe(r.pipe, r.size)
+	} else if r.kind == kindSend {
+		sent, err = r.size, c.Write(stream.Start(r.parts), r.size, r.size)
 	}
 	if err == nil {
-		err = c.flush()
+		err = c.Flush()
 	}
 	if err != nil {
 		c.lookForGoodbye()
@@ -167,10 +170,15 @@ func (c *bulkConn) exchange(r *request) (out outcome, err error) {
 	}
 	p.e.countSent(headerSize + len(r.head) + sent)
 
-	h, err := c.readHeader(&c.failure)
+	h, err := readHeader(c.Stream, &c.failure)
 	if err == nil && h.kind == kindPayload && r.kind == kindFetch {
-		if received, err = headerSize+r.size, c.receivePayload(r); err == nil {
-			h, err = c.readHeader(&c.failure)
+		if received = headerSize + r.size; r.pipe != nil {
+			err = c.ReadPipe(r.pipe, r.size+headerSize)
+		} else {
+			_, err = c.Read(stream.Start(r.parts), r.size, r.size+headerSize)
+		}
+		if err == nil {
+			h, err = readHeader(c.Stream, &c.failure)
 		}
 	}
 	switch {
@@ -178,7 +186,7 @@ func (c *bulkConn) exchange(r *request) (out outcome, err error) {
 		return out, err
 	case h.kind == kindGoodbye:
 		p.left.Store(true)
-		return out, errLost
+		return out, stream.ErrLost
 	case h.kind != kindReply:
 		return out, errMalformed
 	case h.head > 0:
@@ -193,68 +201,9 @@ func (c *bulkConn) exchange(r *request) (out outcome, err error) {
 
 // lookForGoodbye reads what a callee may have said before it closed the connection that a write has just found closed.
 func (c *bulkConn) lookForGoodbye() {
-	c.reset()
-	c.err = c.secured.SetReadDeadline(time.Now().Add(time.Millisecond))
-	if h, err := c.readHeader(&c.failure); err == nil && h.kind == kindGoodbye {
+	c.Reset()
+	_ = c.secured.SetReadDeadline(time.Now().Add(time.Millisecond)) // if it fails, so does the read
+	if h, err := readHeader(c.Stream, &c.failure); err == nil && h.kind == kindGoodbye {
 		c.peer.left.Store(true)
 	}
-}
-
-func (c *bulkConn) sendPayload(r *request) error {
-	p := r.pipe
-	if p == nil {
-		return c.write(cursor{parts: r.parts}, r.size, r.size)
-	}
-	if s, ok := c.device.(*socket); ok && c.err == nil && c.buffered()+r.size > smallBuffer && r.size > 0 {
-		if err := s.sendMore(c.buffer[c.r:c.w]); err != nil {
-			return err
-		}
-		c.reset()
-		s.splice(opSpliceOut, p, r.size)
-	}
-	for p.moved < r.size {
-		room, err := c.room(r.size-p.moved, r.size-p.moved)
-		if err != nil {
-			return err
-		}
-		n, err := p.readv(cursor{}, room)
-		if c.w -= len(room) - n; err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func (c *bulkConn) receivePayload(r *request) error {
-	p := r.pipe
-	if p == nil {
-		_, err := c.read(cursor{parts: r.parts}, r.size, r.size+headerSize)
-		return err
-	}
-	if err := c.discard(p.moved + p.spilled); err != nil { // what an earlier attempt has delivered
-		return err
-	}
-	s, _ := c.device.(*socket)
-	for left := r.size - p.moved - p.spilled; left > 0; left = r.size - p.moved - p.spilled {
-		switch {
-		case p.spilled > 0:
-			c.parts[0] = p.overflow[r.size-left:]
-			n, err := c.read(cursor{parts: c.parts[:]}, left, left+headerSize)
-			c.parts[0], p.spilled = nil, p.spilled+n
-			return err
-		case s != nil && c.buffered() == 0:
-			s.splice(opSpliceIn, p, r.size)
-			s = nil
-		default:
-			b, err := c.next(left, left+headerSize)
-			if err != nil {
-				return err
-			}
-			for len(b) > 0 {
-				n, _ := p.writev(b, cursor{})
-				b = b[n:]
-			}
-		}
-	}
-	return nil
 }

@@ -17,6 +17,8 @@ import (
 	"github.com/lexfs/lexfs/internal/wire/wiretest"
 )
 
+const smallBuffer, scratchSize = 8 << 10, 128 << 10 // as in package stream
+
 var bulkTest, bulkOther = NewBulk("test.bulk"), NewBulk("test.bulk.other")
 
 func (j job) serve(b *Bulk, handle func(*Transfer) (Reply, error)) {
@@ -317,22 +319,15 @@ func TestTransfersSurviveCutConnections(t *testing.T) {
 func TestOneMethodDoesNotQueueBehindAnother(t *testing.T) {
 	j, release, data := startJob(t, 2, nil), make(chan struct{}), [][]byte{make([]byte, 1<<20)}
 	var blocked atomic.Int32
-	j.serve(bulkTest, func(t *Transfer) (Reply, error) {
-		_, err := t.Next(t.Len)
-		for range 2 { // past the small buffer, to take scratch
-			_, _ = t.Next(t.Len)
-		}
+	j.serve(bulkTest, func(*Transfer) (Reply, error) {
 		blocked.Add(1)
 		<-release
-		return Reply{}, err
+		return Reply{}, nil
 	})
 	j.serve(bulkOther, func(t *Transfer) (Reply, error) {
 		n, err := move(t, make([]byte, t.Len), 1)
 		return Reply{int64(n)}, err
 	})
-	j[1].scratch.mu.Lock()
-	j[1].scratch.unmade = 2
-	j[1].scratch.mu.Unlock()
 	var wg sync.WaitGroup
 	for range 3 * maxConnections {
 		wg.Go(func() {
@@ -346,7 +341,21 @@ func TestOneMethodDoesNotQueueBehindAnother(t *testing.T) {
 		t.Errorf("%v, %v, with %d handlers blocked", r, err, blocked.Load())
 	}
 	close(release)
-	if wg.Wait(); len(j[1].scratch.free) > 2 {
-		t.Errorf("%d scratch buffers", len(j[1].scratch.free))
+	wg.Wait()
+}
+
+func TestIdleConnectionsAreClosed(t *testing.T) {
+	j := startJob(t, 2, nil)
+	for _, now := range []int64{idleTicks, 10 * idleTicks} {
+		if err := checkSend(j[0], 1, 1); err != nil {
+			t.Fatal(err)
+		}
+		j[0].peer(1).closeIdle(now)
+		if open := j[0].peer(1).pools[bulkSink].free[maxConnections-1].conn != nil; open != (now == idleTicks) {
+			t.Errorf("open %v at tick %d", open, now)
+		}
+	}
+	if err := checkSend(j[0], 1, 1); err != nil || j[0].Stats().Reconnects > 0 {
+		t.Errorf("%v, %+v", err, j[0].Stats())
 	}
 }

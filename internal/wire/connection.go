@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -56,15 +55,6 @@ func (p *peer) newConnection(socket, secured net.Conn, number uint64, inbound bo
 	stop := context.AfterFunc(p.ctx, shut)
 	c.close = func() { stop(); shut() }
 	return c
-}
-
-func (c *connection) newStream() stream {
-	if s, ok := c.secured.(syscall.Conn); ok {
-		if raw, err := s.SyscallConn(); err == nil {
-			return newStream(newSocket(raw), true, &c.peer.e.scratch)
-		}
-	}
-	return newStream(plain{c.secured}, false, &c.peer.e.scratch)
 }
 
 // dial tries until it succeeds or the peer is dead. Failing for a whole timeout is a death even while older
@@ -209,7 +199,7 @@ type linkFailure struct {
 func (p *peer) avoid(link int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.failures[link] = linkFailure{p.e.ticks.Load(), p.dials.Add(1)}
+	put(&p.failures, link, linkFailure{p.e.ticks.Load(), p.dials.Add(1)})
 }
 
 // noteLoss is told of a connection that was lost after delivering nothing between two ticks. It ends what would

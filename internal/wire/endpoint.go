@@ -1,13 +1,15 @@
-// Package wire carries calls between the daemons of a job.
+// Package wire carries calls and bulk transfers between the daemons of a job.
 //
-// A call runs its handler once, however often the connection drops, and has no deadline: it ends with
-// the handler's answer or with the peer's death. Each lane to each peer is one TCP connection, dialled
-// when first needed, that carries one gRPC stream. Payloads pass through gRPC unparsed.
+// A call (Method) is a unary gRPC call in CBOR, and all of those to one peer share a connection. A transfer (Bulk)
+// has a plain TCP connection to itself, from a small pool. Connections are dialled when first needed, and both
+// ends prove the job's secret before anything else is read. Neither a call nor a transfer has a deadline: it ends
+// with its handler's answer or with the peer's death, which heartbeats detect.
 //
-//	handshake.go  both ends prove the secret before gRPC sees the connection
-//	call.go       the caller gives each call a slot and a sequence number, and resends it after a drop
-//	serve.go      the callee takes credit, reads the payload, and remembers each slot's last reply
-//	liveness.go   heartbeats, and what follows a death
+// A lost connection does not make a handler run twice. A call is sent again under the same id, and the callee
+// keeps each reply until a later call says that it arrived. After a transfer, the caller has the callee close the
+// old connection and say what became of it (a fence), and sends again only if the handler never began.
+//
+// Lock order: peer.dialling, then peer.mu. Every other lock is taken last, and none is held around a handler.
 package wire
 
 import (
@@ -23,32 +25,15 @@ import (
 	"time"
 
 	"github.com/rs/zerolog"
-	"golang.org/x/sync/semaphore"
 	"google.golang.org/grpc"
-)
 
-// ID is the number of a method on the wire.
-type ID uint8
-
-const (
-	methodPing ID = iota
-	methodDeath
-)
-
-// A Lane never queues behind another. Only Data and Backing carry payloads.
-type Lane int
-
-const (
-	Control Lane = iota
-	Data
-	Backing
-	lanes
+	"github.com/lexfs/lexfs/internal/wire/internal/stream"
 )
 
 const (
 	// Supervisor is the pseudo node as which `lexfs run` joins.
 	Supervisor = -1
-	// MaxPayload and MaxHead limit a request and a reply alike.
+	// MaxPayload limits a transfer's payload. MaxHead limits its head, and a call's request and reply.
 	MaxPayload = 2 << 20
 	MaxHead    = 1 << 20
 
@@ -63,18 +48,17 @@ type Config struct {
 	Secret      []byte
 	Version     string
 	Encrypt     bool
-	Listen      string // host:port, "@name" for an abstract Unix socket, or "" for none
+	// Listen is a host:port for each link, with commas between; or "@name" for an abstract Unix socket; or "".
+	Listen      string
 	PeerTimeout time.Duration
-	// Receive bounds the unreleased inbound Data payload, over all peers. Replies and flow-control
-	// windows each take up to half as much again.
+	// Receive bounds the scratch buffers of all transfers together.
 	Receive int64
 	Log     zerolog.Logger
+
 	// Network, for tests, replaces the machine's own.
 	Network Network
 	// Trace, for tests, is told of each call or transfer to another node before it starts, and may block.
 	Trace func(to int, method string)
-	// Fault, for tests, is asked before and after each send. An error drops the connection.
-	Fault func(to int, m ID) error
 }
 
 // Stats counts what has crossed the network, heartbeats included.
@@ -86,38 +70,29 @@ type Stats struct {
 	Refused                        int64 // connections that failed the handshake
 }
 
-type route struct {
-	lane    Lane
-	handler Handler
-}
-
 // An Endpoint is one node's end of the wire.
 type Endpoint struct {
 	cfg         Config
 	incarnation string // tells a restarted daemon from the one it replaces
-	peers       []*peer
-	routes      [256]atomic.Pointer[route]
-	receive     [lanes]*credit
-	replies     [lanes]*credit
+	peers       []atomic.Pointer[peer]
+	addrs       []atomic.Pointer[string]
+	handlers    sync.Map // by the method's name
+	scratch     *stream.Stock
 	listener    *listener
 	subnets     []netip.Prefix
-	handlers    sync.Map
-	scratch     stock
 	server      *grpc.Server
-	work        chan *Request
 
 	ctx          context.Context
 	cancel       context.CancelCauseFunc
-	closing      context.Context
+	closing      context.Context // ends when it is time to say goodbye
 	startClosing context.CancelFunc
 	closeOnce    sync.Once
-	handling     tally // requests not yet answered
-	inbound      tally // inbound connections
-	tasks        tally // the goroutines that Close waits for
+	handling     waitGroup // requests not yet answered
+	inbound      waitGroup // connections
+	tasks        waitGroup // the goroutines that Close waits for
 
 	leaving atomic.Bool
 	ticks   atomic.Int64
-	idle    atomic.Int32 // workers waiting for a request
 
 	messagesSent, messagesReceived, bytesSent, bytesReceived atomic.Int64
 	connections, reconnects, refused                         atomic.Int64
@@ -127,30 +102,27 @@ type Endpoint struct {
 	deaths []int
 }
 
-// Listen opens the node's port. Register every handler before telling peers the address.
+// Listen opens the node's ports. Register every handler before telling peers the address.
 func Listen(cfg Config) (*Endpoint, error) {
-	if cfg.Node < Supervisor || cfg.Node >= cfg.Nodes {
-		return nil, fmt.Errorf("node %d is not one of %d nodes", cfg.Node, cfg.Nodes)
+	e := &Endpoint{cfg: cfg, incarnation: rand.Text(), scratch: stream.NewStock(max(cfg.Receive, MaxPayload/2))}
+	if err := e.checkNode(cfg.Node); err != nil {
+		return nil, err
 	}
 	if len(cfg.Secret) == 0 && (cfg.Listen != "" || cfg.Nodes > 1) {
 		return nil, errors.New("the job has no secret")
 	}
 	if cfg.PeerTimeout <= 0 {
-		cfg.PeerTimeout = defaultPeerTimeout
+		e.cfg.PeerTimeout = defaultPeerTimeout
 	}
-	cfg.Receive = max(cfg.Receive, MaxPayload)
-	e := &Endpoint{cfg: cfg, incarnation: rand.Text(), work: make(chan *Request)}
+	if cfg.Trace == nil {
+		e.cfg.Trace = func(int, string) {}
+	}
+	e.peers, e.addrs = make([]atomic.Pointer[peer], cfg.Nodes+1), make([]atomic.Pointer[string], cfg.Nodes+1)
 	e.ctx, e.cancel = context.WithCancelCause(context.Background())
-	e.receive[Data], e.replies[Data] = newCredit(cfg.Receive), newCredit(max(cfg.Receive/2, MaxPayload))
-	e.receive[Backing], e.replies[Backing] = newCredit(2*MaxPayload), newCredit(2*MaxPayload)
-	for node := Supervisor; node < cfg.Nodes; node++ {
-		e.peers = append(e.peers, newPeer(e, node))
-	}
-	e.Handle(methodPing, Control, func(*Request) ([]byte, error) { return nil, nil })
 	e.closing, e.startClosing = context.WithCancel(e.ctx)
-	e.scratch.unmade = cfg.Receive / scratchSize
+	methodPing.Serve(e, func(int, None) (None, error) { return None{}, nil })
+	methodDeath.Serve(e, e.hearOfDeath)
 	methodFence.Serve(e, e.serveFence)
-	Serve(e, methodDeath, e.hearOfDeath)
 	if cfg.Listen != "" {
 		var err error
 		if e.listener, err = newListener(e); err != nil {
@@ -167,14 +139,7 @@ func Listen(cfg Config) (*Endpoint, error) {
 	return e, nil
 }
 
-func (e *Endpoint) addrsOf(node int) []string {
-	if addrs := e.peer(node).addr.Load(); addrs != nil {
-		return *addrs
-	}
-	return nil
-}
-
-// Addr is where the node listens, or "".
+// Addr is where the node listens, in the form of Config.Listen.
 func (e *Endpoint) Addr() string {
 	if e.listener == nil {
 		return ""
@@ -186,16 +151,20 @@ func (e *Endpoint) Addr() string {
 	return strings.Join(addrs, ",")
 }
 
-// SetPeer says where a node listens. Calls made earlier wait for it, up to the peer timeout.
+// SetPeer takes another node's Addr. Calls made earlier wait for it, up to the peer timeout.
 func (e *Endpoint) SetPeer(node int, addr string) {
-	if p := e.peer(node); p != nil && addr != "" {
-		p.addr.Store(new(splitAddrs(addr)))
+	if e.checkNode(node) == nil && addr != "" {
+		e.addrs[node-Supervisor].Store(&addr)
 	}
 }
 
-// Handle registers the handler of a method. Callers too must register it, to know its lane.
-func (e *Endpoint) Handle(m ID, lane Lane, h Handler) {
-	e.routes[m].Store(&route{lane, h})
+func (e *Endpoint) knows(node int) bool { return e.addrs[node-Supervisor].Load() != nil }
+
+func (e *Endpoint) addrsOf(node int) []string {
+	if !e.knows(node) {
+		return nil
+	}
+	return splitAddrs(*e.addrs[node-Supervisor].Load())
 }
 
 // Stats returns the counters.
@@ -207,6 +176,16 @@ func (e *Endpoint) Stats() Stats {
 	}
 }
 
+func (e *Endpoint) countSent(bytes int) {
+	e.messagesSent.Add(1)
+	e.bytesSent.Add(int64(bytes))
+}
+
+func (e *Endpoint) countReceived(bytes int) {
+	e.messagesReceived.Add(1)
+	e.bytesReceived.Add(int64(bytes))
+}
+
 // Close gives running handlers a moment to answer, tells the callers that this node has gone, and ends
 // this node's own calls with EIO. It does not wait for a handler that stays blocked.
 func (e *Endpoint) Close() error {
@@ -214,39 +193,15 @@ func (e *Endpoint) Close() error {
 		e.Leaving()
 		if e.server != nil {
 			e.handling.waitAtMost(closeGrace)
+			e.listener.Close()
 			e.startClosing()
-			for _, p := range e.peers {
-				p.sayGoodbye()
-			}
-			e.inbound.waitAtMost(closeGrace)
+			e.inbound.waitAtMost(closeGrace) // a caller hangs up when it has its replies
 		}
 		e.cancel(fmt.Errorf("this daemon has left the job: %w", syscall.EIO))
 		if e.server != nil {
-			e.listener.Close()
 			e.server.Stop()
 		}
 		<-e.tasks.zero()
 	})
 	return nil
 }
-
-func (e *Endpoint) peer(node int) *peer {
-	if node < Supervisor || node >= e.cfg.Nodes {
-		return nil
-	}
-	return e.peers[node-Supervisor]
-}
-
-// credit bounds memory. A message larger than the whole bound takes all of it.
-type credit struct {
-	size int64
-	free *semaphore.Weighted
-}
-
-func newCredit(size int64) *credit { return &credit{size, semaphore.NewWeighted(size)} }
-
-func (c *credit) take(ctx context.Context, n int) error {
-	return c.free.Acquire(ctx, min(int64(n), c.size))
-}
-
-func (c *credit) give(n int) { c.free.Release(min(int64(n), c.size)) }

@@ -8,6 +8,13 @@ import (
 
 const maxErrorText = 16 << 10
 
+var (
+	// ErrDead ends every call to a peer that has been declared dead. It wraps EIO.
+	ErrDead = fmt.Errorf("daemon is dead: %w", syscall.EIO)
+
+	errMalformed = errors.New("malformed message")
+)
+
 // A failure is a handler's error on its way to the caller. It keeps the text, the errno and whether it is ErrDead.
 type failure struct {
 	Text  string
@@ -49,6 +56,9 @@ func (e *Endpoint) checkNode(node int) error {
 	return nil
 }
 
-func (e *Endpoint) notServed(method string) error {
-	return fmt.Errorf("node %d does not serve %s: %w", e.cfg.Node, method, syscall.ENOSYS)
+func checkSize(size, limit int) error {
+	if size > limit {
+		return fmt.Errorf("a message of %d bytes is over the limit of %d: %w", size, limit, syscall.EMSGSIZE)
+	}
+	return nil
 }

@@ -8,30 +8,25 @@ import (
 	"syscall"
 	"testing"
 
-	"google.golang.org/grpc/mem"
+	"github.com/lexfs/lexfs/internal/wire/internal/stream"
 )
 
-func FuzzFrame(f *testing.F) {
-	f.Add(frameHeader{kind: kindRequest, slot: 1, seq: 2, head: 2, payload: 3}.encode([]byte("hhppp")), uint8(5))
-	f.Add(frameHeader{kind: kindRequest, payload: MaxPayload}.encode(nil), uint8(0))
-	f.Add(encodeError(frameHeader{seq: 9}, syscall.ENOSPC), uint8(200))
-	f.Fuzz(func(t *testing.T, b []byte, piece uint8) {
-		var pieces mem.BufferSlice
-		for p := range slices.Chunk(b, int(piece)+1) {
-			pieces = append(pieces, mem.SliceBuffer(p), mem.SliceBuffer(nil))
-		}
-		var m message
-		m.hold(pieces)
-		h, err := m.readHeader()
+func FuzzHeader(f *testing.F) {
+	for _, h := range []header{{kindSend, 2, Reply{3}}, {kindFetch, 0, Reply{MaxPayload}}, {kindReply, MaxHead, Reply{-1, 1}}} {
+		b := make([]byte, headerSize+5)
+		h.encode(b)
+		f.Add(b)
+	}
+	f.Fuzz(func(t *testing.T, b []byte) {
+		var head []byte
+		h, err := readHeader(stream.New(script{text: bytes.NewReader(b)}, stream.NewStock(0)), &head)
 		if err != nil {
 			return
 		}
-		again := h.encode(nil)
-		if !h.split() {
-			again = h.encode(m.readHead(h.head))
-			again = append(again, slices.Concat(m.pieces...)...)
-		}
-		if !bytes.Equal(again, b) || checkSize(h.head, h.payload) != nil {
+		again := make([]byte, headerSize)
+		h.encode(again)
+		if size := h.numbers[0]; !bytes.HasPrefix(b, append(again, head...)) || len(head) != h.head || h.head > MaxHead ||
+			(h.kind == kindSend || h.kind == kindFetch) && (size < 0 || size > MaxPayload) {
 			t.Fatalf("accepted as %+v", h)
 		}
 	})

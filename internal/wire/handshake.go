@@ -153,7 +153,7 @@ func (e *Endpoint) challenge(c net.Conn) (net.Conn, hello, error) {
 }
 
 func (e *Endpoint) objection(h hello) string {
-	cfg, p := &e.cfg, e.peer(h.From)
+	cfg := &e.cfg
 	switch {
 	case h.Protocol != protocol || h.Version != cfg.Version:
 		return fmt.Sprintf("node %d runs lexfs version %q and node %d version %q", h.From, h.Version, cfg.Node, cfg.Version)
@@ -165,10 +165,10 @@ func (e *Endpoint) objection(h hello) string {
 		return fmt.Sprintf("node %d has --nodes %d and node %d has --nodes %d", h.From, h.Nodes, cfg.Node, cfg.Nodes)
 	case h.To != cfg.Node:
 		return fmt.Sprintf("node %d is at the address given for node %d", cfg.Node, h.To)
-	case p == nil || h.Slot.Slot < 0 || h.Slot.Slot >= maxConnections || h.Slot.Bulk == "" && h.Slot.Slot >= int(lanes):
+	case e.checkNode(h.From) != nil || h.Slot.Slot < 0 || h.Slot.Slot >= maxConnections:
 		return errMalformed.Error()
-	case h.From == cfg.Node || !p.is(h.Incarnation):
-		return fmt.Sprintf("another daemon has already joined as %s", p)
+	case h.From == cfg.Node || !e.peer(h.From).is(h.Incarnation):
+		return fmt.Sprintf("another daemon has already joined as %s", e.peer(h.From))
 	}
 	return ""
 }

@@ -9,15 +9,15 @@ import (
 	"testing"
 	"time"
 
-	"google.golang.org/grpc/mem"
+	"github.com/lexfs/lexfs/internal/wire/internal/stream"
 )
 
 func TestMismatchesAreRefusedAndNamed(t *testing.T) {
 	j := startJob(t, 3, nil)
-	if err := checkEcho(j[2], 0, 1, 1); err != nil {
+	if err := checkEcho(j[2], 0, 1); err != nil {
 		t.Fatal(err)
 	}
-	j[0].Handle(methodTest, Control, func(*Request) ([]byte, error) { t.Error("a handler ran"); return nil, nil })
+	methodTest.Serve(j[0], func(int, int) (int, error) { t.Error("a handler ran"); return 0, nil })
 	for want, change := range map[string]func(*Config){
 		"the secret differs": func(c *Config) { c.Secret = []byte("guess") },
 		`job "other"`:        func(c *Config) { c.Job = "other" },
@@ -29,13 +29,12 @@ func TestMismatchesAreRefusedAndNamed(t *testing.T) {
 		cfg := config(1, 3)
 		change(&cfg)
 		e := listen(t, cfg)
-		e.Handle(methodTest, Control, echo)
 		e.SetPeer(0, j[0].Addr())
-		if _, _, err := e.Call(Call{Method: methodTest}); !errors.Is(err, ErrDead) || !strings.Contains(err.Error(), want) {
+		if _, err := methodTest.Call(e, 0, 0); !errors.Is(err, ErrDead) || !errors.Is(err, ErrRefused) || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %s", err, want)
 		}
 	}
-	if err := errors.Join(checkEcho(j[1], 0, 1, 1), checkEcho(j[2], 0, 1, 1)); err != nil {
+	if err := errors.Join(checkEcho(j[1], 0, 1), checkEcho(j[2], 0, 1)); err != nil {
 		t.Errorf("the job itself: %v", err)
 	}
 }
@@ -48,7 +47,7 @@ func TestWrongDaemonAtTheAddress(t *testing.T) {
 	j[0].SetPeer(2, j[1].Addr())
 	j[0].SetPeer(1, listen(t, config(1, 3)).Addr())
 	for node, want := range map[int]string{1: "restarted", 2: "address given for node 2"} {
-		if err := checkEcho(j[0], node, 1, 1); !errors.Is(err, ErrDead) || !strings.Contains(err.Error(), want) {
+		if err := checkSend(j[0], node, 1); !errors.Is(err, ErrDead) || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %s", err, want)
 		}
 	}
@@ -61,13 +60,14 @@ func TestWhatAnObserverSees(t *testing.T) {
 		network.mu.Lock()
 		network.seen = new(bytes.Buffer)
 		network.mu.Unlock()
-		if err := checkEcho(j[0], 1, 0, 100); err != nil {
+		_, err := bulkSink.Send(j[0], 1, nil, cut(noise(7, 100)))
+		if err = errors.Join(err, checkEcho(j[0], 1, 100)); err != nil {
 			t.Fatal(err)
 		}
 		network.mu.Lock()
 		seen := bytes.Clone(network.seen.Bytes())
 		network.mu.Unlock()
-		if bytes.Contains(seen, j[0].cfg.Secret) || bytes.Contains(seen, noise(100, 100)) == encrypt {
+		if bytes.Contains(seen, j[0].cfg.Secret) || bytes.Contains(seen, noise(100, 100)) == encrypt || bytes.Contains(seen, noise(7, 100)) == encrypt {
 			t.Errorf("encrypt %v: the observer saw %q", encrypt, seen)
 		}
 
@@ -126,7 +126,7 @@ func TestNoiseAndIdleConnectionsAreBounded(t *testing.T) {
 		dial(t, j[1])
 	}
 	eventually(t, "the oldest are closed", func() bool { return j[1].Stats().Refused >= int64(noisy+idle-j[1].listener.room()) })
-	if err := checkEcho(j[0], 1, 1, 100_000); err != nil {
+	if err := checkEcho(j[0], 1, 100_000); err != nil {
 		t.Errorf("the job itself: %v", err)
 	}
 }
@@ -139,47 +139,45 @@ func TestIdleStrangerIsSentAway(t *testing.T) {
 	}
 }
 
-// rawStream passes the handshake as from, and leaves the messages to the test.
-func rawStream(t *testing.T, from *Endpoint, to int, lane Lane) *outbound {
+// rawBulk passes the handshake as from, and leaves the messages to the test.
+func rawBulk(t *testing.T, from *Endpoint, to int, b *Bulk) (*connection, *stream.Stream) {
 	t.Helper()
-	o, err := from.peer(to).links[lane].dialOnce()
+	c, err := from.peer(to).dial(slotID{Bulk: b.name})
 	if err != nil {
 		t.Fatal(err)
 	}
-	t.Cleanup(func() { o.client.Close() })
-	return o
+	return c, stream.New(c.secured, from.scratch)
 }
 
-func sendRaw(t *testing.T, o *outbound, messages ...[]byte) {
+func sendRaw(t *testing.T, s *stream.Stream, h header, rest int) {
 	t.Helper()
-	for _, m := range messages {
-		if err := o.stream.SendMsg(&mem.BufferSlice{mem.SliceBuffer(m)}); err != nil && !errors.Is(err, io.EOF) {
-			t.Fatal(err)
-		}
+	var b [headerSize]byte
+	h.encode(b[:])
+	s.Put(append(b[:], make([]byte, rest)...))
+	if err := s.Flush(); err != nil {
+		t.Fatal(err)
 	}
 }
 
 func TestMalformedRequestsEndTheConnection(t *testing.T) {
-	request := func(slot uint32, head, payload int) []byte {
-		return frameHeader{kind: kindRequest, method: methodTest, slot: slot, seq: 1, head: head, payload: payload}.encode(nil)
-	}
-	for name, messages := range map[string][][]byte{
-		"short":             {{1, 2, 3}},
-		"a reply":           {frameHeader{kind: frameReply}.encode(nil)},
-		"no body":           {request(0, 5, 0)},
-		"huge slot":         {request(1<<31, 0, 0)},
-		"huge payload":      {request(0, 0, 1<<31)},
-		"body not as told":  {request(0, 0, 100_000), make([]byte, 100_001)},
-		"oversized message": {make([]byte, maxFrame+1)},
+	for name, c := range map[string]struct {
+		header
+		rest int
+	}{
+		"no kind":              {},
+		"a reply":              {header{kind: kindReply}, 0},
+		"huge head":            {header{kind: kindSend, head: MaxHead + 1}, 0},
+		"huge payload":         {header{kind: kindSend, numbers: Reply{MaxPayload + 1}}, 0},
+		"negative payload":     {header{kind: kindFetch, numbers: Reply{-1}}, 0},
+		"more than announced":  {header{kind: kindSend, numbers: Reply{10}}, 11},
+		"a fetch with payload": {header{kind: kindFetch, numbers: Reply{10}}, 10},
 	} {
 		j := startJob(t, 2, nil)
-		j.handle(methodTest, Data, func(*Request) ([]byte, error) { t.Errorf("%s: a handler ran", name); return nil, nil })
-		o := rawStream(t, j[0], 1, Data)
-		sendRaw(t, o, messages...)
-		if err := o.stream.RecvMsg(new(message)); err == nil {
-			t.Errorf("%s: answered", name)
+		j.serve(bulkTest, func(*Transfer) (Reply, error) { t.Errorf("%s: a handler ran", name); return Reply{}, nil })
+		_, s := rawBulk(t, j[0], 1, bulkTest)
+		sendRaw(t, s, c.header, c.rest)
+		if _, err := readHeader(s, new([]byte)); err == nil || !j[1].Dead(0) {
+			t.Errorf("%s: dead %v, %v", name, j[1].Dead(0), err)
 		}
-		c := j[1].receive[Data]
-		eventually(t, "all credit comes back", func() bool { return c.free.TryAcquire(c.size) })
 	}
 }

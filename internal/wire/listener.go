@@ -125,24 +125,21 @@ func (l *listener) admit(socket net.Conn) {
 		go c.serveBulk(h.Slot) // Close does not wait for it, since its handler may be blocked
 		return
 	}
-	in := &inbound{Addr: socket.RemoteAddr(), socket: socket, peer: c.peer, lane: Lane(h.Slot.Slot), dial: h.Number}
-	in.ctx, in.drop = context.WithCancel(in.peer.ctx)
-	context.AfterFunc(in.ctx, c.close)
-	in.peer.sessions[in.lane].attach(in)
-	select {
-	case l.admitted <- admitted{secured, in}:
-	case <-in.ctx.Done():
+	if c.peer.replaceInbound(c) {
+		select {
+		case l.admitted <- inbound{secured, c}:
+		case <-e.ctx.Done():
+		}
 	}
 }
 
-type admitted struct {
+// An inbound connection carries calls. It is its own remote address, which is how gRPC shows it to a handler.
+type inbound struct {
 	net.Conn
-	in *inbound
+	*connection
 }
 
-func (a admitted) RemoteAddr() net.Addr { return a.in }
-
-func (a admitted) Close() error {
-	a.in.drop()
-	return a.in.socket.Close()
-}
+func (in inbound) RemoteAddr() net.Addr { return in }
+func (in inbound) Network() string      { return "lexfs" }
+func (in inbound) String() string       { return in.peer.String() }
+func (in inbound) Close() error         { in.close(); return nil }

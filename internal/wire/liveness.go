@@ -1,76 +1,26 @@
 package wire
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
-	"sync/atomic"
-	"syscall"
 	"time"
 )
-
-// ErrDead ends every call to a peer that has been declared dead. It wraps EIO.
-var ErrDead = fmt.Errorf("daemon is dead: %w", syscall.EIO)
 
 // Silence is counted in ticks and not read off the clock, so a daemon that was itself stopped or starved
 // does not wake to find all its peers overdue.
 const (
 	ticksPerTimeout = 20
 	pingTicks       = 2
-	idlePingTicks   = 5 // while no call waits for the peer
+	idlePingTicks   = 5 // while nothing waits for the peer
 	deadTicks       = 18
-	goodbyeTicks    = 2 // lets replies on the other lanes arrive
+	goodbyeTicks    = 2 // lets replies on other connections arrive
 )
 
-type peer struct {
-	e        *Endpoint
-	node     int
-	ctx      context.Context // ends with the peer or the endpoint; its cause is what calls return
-	cancel   context.CancelCauseFunc
-	links    [lanes]link
-	sessions [lanes]session
-
-	addr        atomic.Pointer[[]string]
-	dials       atomic.Uint64
-	incarnation atomic.Pointer[string]
-	trouble     atomic.Pointer[error] // why the last dial failed
-
-	awaited atomic.Int32 // ours, pending
-	holding atomic.Int32 // our credit, that only its progress frees
-	watched atomic.Bool
-	heard   atomic.Bool // it has replied since the last tick
-	called  atomic.Bool // it has sent a request since the last tick
-	left    atomic.Bool
-	pinging atomic.Bool
-	dead    atomic.Bool
-	silent  int // ticks; belongs to monitor
-
-	mu        sync.Mutex
-	pools     map[*Bulk]*pool
-	served    map[slotID]*servedSlot
-	failures  map[int]linkFailure
-	stalls    int
-	lastStall int64
-}
-
-func newPeer(e *Endpoint, node int) *peer {
-	p := &peer{e: e, node: node, pools: map[*Bulk]*pool{}, served: map[slotID]*servedSlot{}, failures: map[int]linkFailure{}}
-	p.ctx, p.cancel = context.WithCancelCause(e.ctx)
-	for lane := range lanes {
-		l := &p.links[lane]
-		l.peer, l.lane, l.changed.L = p, lane, &l.mu
-	}
-	return p
-}
-
-func (p *peer) String() string {
-	if p.node == Supervisor {
-		return "lexfs run"
-	}
-	return fmt.Sprintf("node %d", p.node)
-}
+var (
+	methodPing  = NewMethod[None, None]("wire.ping")
+	methodDeath = NewMethod[int, None]("wire.death")
+)
 
 // OnDead has f called once for each dead peer, past ones too, on a goroutine that may block.
 func (e *Endpoint) OnDead(f func(node int)) {
@@ -84,20 +34,23 @@ func (e *Endpoint) OnDead(f func(node int)) {
 
 // Dead reports whether a node has been declared dead, which is for good.
 func (e *Endpoint) Dead(node int) bool {
-	p := e.peer(node)
+	if e.checkNode(node) != nil {
+		return false
+	}
+	p := e.peers[node-Supervisor].Load()
 	return p != nil && p.dead.Load()
 }
 
 // Ping waits until the node answers or is dead.
 func (e *Endpoint) Ping(node int) error {
-	_, _, err := e.Call(Call{To: node, Method: methodPing})
+	_, err := methodPing.Call(e, node, None{})
 	return err
 }
 
 // Watch keeps heartbeats going to a node. One that has no address must watch this node in turn.
 func (e *Endpoint) Watch(node int) {
-	if p := e.peer(node); p != nil {
-		p.watched.Store(true)
+	if e.checkNode(node) == nil {
+		e.peer(node).watched.Store(true)
 	}
 }
 
@@ -117,12 +70,11 @@ func (e *Endpoint) monitor() {
 			return
 		case <-ticker.C:
 		}
-		e.ticks.Add(1)
-		neighbour := e.next(1)
-		for _, p := range e.peers {
-			if p.node != e.cfg.Node && !p.dead.Load() {
+		now, neighbour := e.ticks.Add(1), e.next(1)
+		for i := range e.peers {
+			if p := e.peers[i].Load(); p != nil && p.node != e.cfg.Node && !p.dead.Load() {
 				p.check(p == neighbour)
-				p.closeIdle(e.ticks.Load())
+				p.closeIdle(now)
 			}
 		}
 	}
@@ -131,49 +83,55 @@ func (e *Endpoint) monitor() {
 // next returns the first live, known peer at least distance nodes further round the ring.
 func (e *Endpoint) next(distance int) *peer {
 	for ; distance < e.cfg.Nodes && e.cfg.Node != Supervisor; distance++ {
-		if p := e.peer((e.cfg.Node + distance) % e.cfg.Nodes); !p.dead.Load() && p.addr.Load() != nil {
-			return p
+		if node := (e.cfg.Node + distance) % e.cfg.Nodes; !e.Dead(node) && e.knows(node) {
+			return e.peer(node)
 		}
 	}
 	return nil
 }
 
-// check runs once a tick. Only a reply shows that a peer can be reached; its own requests count when
+// check runs once a tick. A call from a peer does not show that the peer can be reached, so it counts only when
 // there is no address at which to ask.
 func (p *peer) check(neighbour bool) {
-	known := p.addr.Load() != nil
+	known := p.e.knows(p.node)
 	heard, called := p.heard.Swap(false), p.called.Swap(false)
-	awaited := p.awaited.Load() > 0 || p.holding.Load() > 0
+	awaited := p.awaited.Load() > 0
 	needed := awaited || neighbour || p.watched.Load() && (known || p.incarnation.Load() != nil)
+	if p.unacknowledged() > maxUnacknowledged {
+		p.ping() // which carries the acknowledgements
+	}
 	if !needed || heard || called && !known {
-		p.silent = 0
+		p.silent.Store(0)
 		return
 	}
-	p.silent++
+	silent := p.silent.Add(1)
+	if c := p.client.Load(); silent == stallTicks && c != nil && len(p.e.addrsOf(p.node)) > 1 {
+		c.close() // there is still time to try another link
+	}
 	switch {
-	case p.left.Load() && p.silent >= goodbyeTicks:
+	case p.left.Load() && silent >= goodbyeTicks:
 		p.declareDead(errors.New("it has left the job"), false)
-	case p.silent >= deadTicks:
+	case silent >= deadTicks:
 		cause := fmt.Errorf("no answer within %v", p.e.cfg.PeerTimeout)
 		if err := p.trouble.Load(); err != nil {
 			cause = fmt.Errorf("%w: %w", cause, *err)
 		}
 		p.declareDead(cause, true)
-		p.e.rollCall()
-	case known && (awaited && p.silent >= pingTicks || p.silent >= idlePingTicks):
+		p.e.pingAll()
+	case known && (awaited && silent >= pingTicks || silent >= idlePingTicks):
 		p.ping()
 	}
 }
 
-// rollCall pings every peer after one has fallen silent. If a switch has failed, or it is this node that is
+// pingAll pings every peer after one has fallen silent. If a switch has failed, or it is this node that is
 // cut off, the rest then die together and not one timeout after another.
-func (e *Endpoint) rollCall() {
+func (e *Endpoint) pingAll() {
 	if e.cfg.Node == Supervisor || e.leaving.Load() {
 		return
 	}
-	for _, p := range e.peers {
-		if p.addr.Load() != nil && !p.dead.Load() {
-			p.ping()
+	for node := range e.cfg.Nodes {
+		if e.knows(node) && !e.Dead(node) {
+			e.peer(node).ping()
 		}
 	}
 }
@@ -188,7 +146,7 @@ func (p *peer) ping() {
 	})
 }
 
-// declareDead is final: its calls fail, its connections close and it is never admitted again.
+// declareDead fails the calls to the peer and closes its connections. It is never admitted again.
 func (p *peer) declareDead(cause error, spread bool) {
 	e := p.e
 	if e.ctx.Err() != nil || p.dead.Swap(true) {
@@ -220,16 +178,16 @@ func (e *Endpoint) spread(dead int) {
 	for distance := 1; distance < e.cfg.Nodes; distance *= 2 {
 		if p := e.next(distance); p != nil && !slices.Contains(told, p) {
 			told = append(told, p)
-			e.tasks.run(func() { _, _ = Ask[int, struct{}](e, p.node, methodDeath, dead) }) // fails only by another death
+			e.tasks.run(func() { _, _ = methodDeath.Call(e, p.node, dead) }) // fails only by another death
 		}
 	}
 }
 
-func (e *Endpoint) hearOfDeath(from, dead int) (struct{}, error) {
-	if p := e.peer(dead); p != nil && dead != e.cfg.Node {
-		p.declareDead(fmt.Errorf("reported by node %d", from), true)
+func (e *Endpoint) hearOfDeath(from, dead int) (None, error) {
+	if e.checkNode(dead) == nil && dead != e.cfg.Node {
+		e.peer(dead).declareDead(fmt.Errorf("reported by node %d", from), true)
 	}
-	return struct{}{}, nil
+	return None{}, nil
 }
 
 // refusedUs is final, since the answer would not change. A node that the job has given up for dead gives
@@ -243,10 +201,4 @@ func (p *peer) refusedUs(r *refusal) {
 			}
 		}
 	}
-}
-
-// misbehaved buries a peer that broke the protocol, since sending the same again would not help.
-func (p *peer) misbehaved() error {
-	p.declareDead(errMalformed, true)
-	return errMalformed
 }

@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -49,9 +50,13 @@ func expectDeath(t *testing.T, e *Endpoint, node int) {
 	t.Helper()
 	start := e.ticks.Load()
 	var wg sync.WaitGroup
-	for _, size := range []int{1, MaxPayload, MaxPayload, MaxPayload, MaxPayload} { // enough to block in the socket
+	for i, size := range slices.Repeat([]int{1, MaxHead / 2}, maxConnections+2) { // enough to wait for a slot
+		try := checkSend
+		if i < 2 {
+			try = checkEcho
+		}
 		wg.Go(func() {
-			_, _, err := e.Call(Call{To: node, Method: methodEcho, Payload: cut(make([]byte, size))})
+			err := try(e, node, size)
 			if !errors.Is(err, ErrDead) || !errors.Is(err, syscall.EIO) || errors.Is(err, syscall.ECONNREFUSED) {
 				t.Errorf("a call of %d bytes: %v", size, err)
 			}
@@ -72,7 +77,7 @@ func TestKilledAndStoppedPeersDie(t *testing.T) {
 			hasty(&cfg)
 			e := listen(t, cfg)
 			e.SetPeer(1, addr)
-			if err := errors.Join(checkEcho(e, 1, 1, 1), child.Signal(signal)); err != nil {
+			if err := errors.Join(checkEcho(e, 1, 1), checkSend(e, 1, 1), child.Signal(signal)); err != nil {
 				t.Fatal(err)
 			}
 			eventually(t, "the signal takes effect", func() bool {
@@ -98,7 +103,7 @@ func TestDeathSpreadsAndFences(t *testing.T) {
 		e.OnDead(func(dead int) { told[node].Add(1 << dead) })
 	}
 	network := j.through(t, 0, victim)
-	if err := errors.Join(checkEcho(j[0], victim, 1, 1), checkEcho(j[victim], 1, 1, 1)); err != nil {
+	if err := errors.Join(checkEcho(j[0], victim, 1), checkEcho(j[victim], 1, 1)); err != nil {
 		t.Fatal(err)
 	}
 	network.silent.Store(true)
@@ -108,11 +113,11 @@ func TestDeathSpreadsAndFences(t *testing.T) {
 			eventually(t, "each is told once", func() bool { return told[node].Load() == 1<<victim })
 		}
 	}
-	if err := checkEcho(j[victim], 1, 1, 1); !errors.Is(err, ErrDead) || !strings.Contains(err.Error(), "declared dead") {
+	if err := checkEcho(j[victim], 1, 1); !errors.Is(err, ErrDead) || !strings.Contains(err.Error(), "declared dead") {
 		t.Errorf("the victim's own call: %v", err)
 	}
 	eventually(t, "the victim gives up the job", func() bool { return j[victim].Dead(5) })
-	if err := checkEcho(j[1], 5, 1, 1); err != nil {
+	if err := checkEcho(j[1], 5, 1); err != nil {
 		t.Errorf("between survivors: %v", err)
 	}
 	late := make(chan int)
@@ -125,7 +130,9 @@ func TestIdleJobNoticesADeath(t *testing.T) {
 	t.Parallel()
 	j := startJob(t, 4, hasty)
 	j.through(t, 1, 2).silent.Store(true)
-	j[1].peer(2).links[Control].hangUp()
+	if c := j[1].peer(2).client.Load(); c != nil {
+		c.close()
+	}
 	eventually(t, "node 0 hears of node 2", func() bool { return j[0].Dead(2) })
 }
 
@@ -146,43 +153,6 @@ func TestCutOffNodeLosesAllPeersTogether(t *testing.T) {
 	}
 }
 
-func TestNetworkThatPassesOnlyHeartbeats(t *testing.T) {
-	t.Parallel()
-	j := startJob(t, 2, hasty)
-	network := j.through(t, 0, 1)
-	network.budget.Store(100_000)
-	network.linger.Store(int64(shortTimeout * 2 / 3))
-	if err := checkEcho(j[0], 1, 0, MaxPayload); !errors.Is(err, ErrDead) || !strings.Contains(err.Error(), "MTU") {
-		t.Errorf("got %v", err)
-	}
-}
-
-func (l *link) hangUp() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.current != nil {
-		l.current.drop()
-	}
-}
-
-func TestSlowPeerIsNotDead(t *testing.T) {
-	t.Parallel()
-	j := startJob(t, 3, hasty)
-	release := make(chan struct{})
-	j.handle(methodTest, Data, func(*Request) ([]byte, error) { <-release; return nil, nil })
-	var wg sync.WaitGroup
-	for range 4 {
-		wg.Go(func() {
-			if _, _, err := j[0].Call(Call{To: 2, Method: methodTest, Payload: cut(make([]byte, MaxPayload))}); err != nil {
-				t.Error(err)
-			}
-		})
-	}
-	eventually(t, "two timeouts pass", func() bool { return j[0].ticks.Load() > 2*ticksPerTimeout })
-	close(release)
-	wg.Wait()
-}
-
 func TestIdleTrafficDoesNotGrowWithTheJob(t *testing.T) {
 	t.Parallel()
 	j := startJob(t, 16, hasty)
@@ -192,22 +162,6 @@ func TestIdleTrafficDoesNotGrowWithTheJob(t *testing.T) {
 	// A ping to one neighbour and an answer to the other.
 	if s := j[5].Stats(); s.Connections > 2 || s.MessagesSent > j[5].ticks.Load()+j[4].ticks.Load() {
 		t.Errorf("%+v", s)
-	}
-}
-
-func TestSenderThatStallsMidMessageLosesItsCredit(t *testing.T) {
-	t.Parallel()
-	j := startJob(t, 4, func(c *Config) {
-		if c.Node == 0 {
-			hasty(c)
-		}
-	})
-	j.through(t, 0, 2).silent.Store(true)
-	stalled := rawStream(t, j[2], 0, Data)
-	sendRaw(t, stalled, frameHeader{kind: kindRequest, method: methodEcho, seq: 1, payload: MaxPayload}.encode(nil))
-	eventually(t, "it holds the credit", func() bool { return j[0].peer(2).holding.Load() > 0 })
-	if err := checkEcho(j[1], 0, 0, MaxPayload); err != nil || !j[0].Dead(2) {
-		t.Errorf("dead %v: %v", j[0].Dead(2), err)
 	}
 }
 
@@ -230,25 +184,148 @@ func TestPeerWithNoAddress(t *testing.T) {
 	}
 }
 
-func TestCloseAnswersThenEndsCalls(t *testing.T) {
+func TestNetworkThatPassesOnlyHeartbeats(t *testing.T) {
 	t.Parallel()
 	j := startJob(t, 2, hasty)
+	network := j.through(t, 0, 1)
+	network.budget.Store(100_000)
+	network.linger.Store(int64(shortTimeout * 2 / 3))
+	bulkTest.Serve(j[1], func(t *Transfer) (Reply, error) { return Reply{}, t.Write(cut(make([]byte, t.Len))) })
+	if _, err := bulkTest.Fetch(j[0], 1, nil, cut(make([]byte, MaxPayload))); !errors.Is(err, ErrDead) || !strings.Contains(err.Error(), "MTU") {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestLargeCallThatNeverGetsThrough(t *testing.T) {
+	t.Parallel()
+	j := startJob(t, 2, hasty)
+	network := j.through(t, 0, 1)
+	network.budget.Store(100_000)
+	network.linger.Store(int64(shortTimeout * 2 / 3))
+	if err := checkEcho(j[0], 1, MaxHead/2); !errors.Is(err, ErrDead) {
+		t.Errorf("got %v", err)
+	}
+}
+
+// The kernel gives up on a socket that stays full, so the senders lose their connections again and again.
+func TestSlowHandlerIsNotADeath(t *testing.T) {
+	t.Parallel()
+	j, data := startJob(t, 3, hasty), noise(1, MaxPayload)
+	got, release := make([]byte, len(data)), make(chan struct{})
+	methodTest.Serve(j[2], func(int, int) (int, error) { <-release; return 0, nil })
+	bulkTest.Serve(j[2], func(t *Transfer) (Reply, error) {
+		select {
+		case <-release:
+		case <-time.After(shortTimeout * 3 / 4):
+		}
+		n, _ := t.Read([][]byte{got[len(got)-t.Len:]})
+		return Reply{int64(n)}, nil
+	})
+	var wg sync.WaitGroup
+	wg.Go(func() {
+		if _, err := methodTest.Call(j[0], 2, 0); err != nil {
+			t.Error(err)
+		}
+	})
+	wg.Go(func() {
+		for rest := data; len(rest) > 0; {
+			r, err := bulkTest.Send(j[0], 2, nil, cut(rest))
+			if rest = rest[r[0]:]; err != nil {
+				t.Error(err)
+				return
+			}
+		}
+	})
+	eventually(t, "the stalls would have added up", func() bool { return j[0].ticks.Load() > 3*ticksPerTimeout })
+	close(release)
+	if wg.Wait(); !slices.Equal(got, data) {
+		t.Error("the wrong bytes arrived")
+	}
+}
+
+func TestPeerThatStallsMidTransferDies(t *testing.T) {
+	t.Parallel()
+	j := startJob(t, 4, func(c *Config) {
+		if c.Node == 0 {
+			hasty(c)
+		}
+	})
+	j.through(t, 0, 2).silent.Store(true)
+	read := make(chan int)
+	bulkTest.Serve(j[0], func(t *Transfer) (Reply, error) {
+		n, err := t.Read(cut(make([]byte, t.Len)))
+		read <- n
+		return Reply{}, err
+	})
+	_, s := rawBulk(t, j[2], 0, bulkTest)
+	sendRaw(t, s, header{kind: kindSend, numbers: Reply{MaxPayload}}, 20_000)
+	if n := <-read; n != 20_000 || !j[0].Dead(2) {
+		t.Errorf("dead %v after %d bytes", j[0].Dead(2), n)
+	}
+}
+
+func TestCloseAnswersThenEndsCalls(t *testing.T) {
+	t.Parallel()
+	j := startJob(t, 4, hasty)
 	blocked, release, result := make(chan struct{}), make(chan struct{}), make(chan error)
 	defer close(release)
-	j.handle(methodOther, Data, func(*Request) ([]byte, error) { close(blocked); <-release; return nil, nil })
+	methodTest.Serve(j[0], func(int, int) (int, error) { close(blocked); <-release; return 0, nil })
 	go func() {
-		_, _, err := j[1].Call(Call{To: 0, Method: methodOther})
+		_, err := methodTest.Call(j[1], 0, 0)
 		result <- err
 	}()
 	<-blocked
-	j.handle(methodTest, Control, func(*Request) ([]byte, error) { go j[1].Close(); return []byte("last"), nil })
-	if head, _, err := j[0].Call(Call{To: 1, Method: methodTest}); string(head) != "last" {
+	if err := checkSend(j[3], 1, 1); err != nil {
+		t.Fatal(err)
+	}
+	methodTest.Serve(j[1], func(int, int) (int, error) { go j[1].Close(); return 7, nil })
+	if n, err := methodTest.Call(j[0], 1, 0); n != 7 {
 		t.Errorf("the last reply: %v", err)
 	}
 	if err := <-result; !errors.Is(err, syscall.EIO) {
 		t.Errorf("the closing node's own call: %v", err)
 	}
-	if err := j[0].Ping(1); !errors.Is(err, ErrDead) || !strings.Contains(err.Error(), "has left") {
-		t.Errorf("a call to the closed node: %v", err)
+	for _, err := range []error{j[0].Ping(1), checkSend(j[3], 1, MaxPayload)} {
+		if !errors.Is(err, ErrDead) || !strings.Contains(err.Error(), "has left") {
+			t.Errorf("a call to the closed node: %v", err)
+		}
+	}
+}
+
+func TestTransfersSpreadOverLinksAndOutliveSome(t *testing.T) {
+	t.Parallel()
+	j := startJob(t, 2, func(c *Config) { c.Listen = "127.0.0.1:0,127.0.0.1:0,127.0.0.1:0" })
+	var links []*relay
+	var addrs []string
+	for _, addr := range splitAddrs(j[1].Addr()) {
+		links = append(links, newRelay(t, addr))
+		addrs = append(addrs, links[len(links)-1].Addr().String())
+	}
+	// The last address leads to the wrong daemon, as that of a container bridge would.
+	j[0].SetPeer(1, strings.Join(append(addrs, splitAddrs(j[0].Addr())[0]), ","))
+	burst := func() {
+		var arrived, wg sync.WaitGroup
+		arrived.Add(maxConnections)
+		bulkTest.Serve(j[1], func(*Transfer) (Reply, error) { arrived.Done(); arrived.Wait(); return Reply{}, nil })
+		for range maxConnections {
+			wg.Go(func() {
+				if _, err := bulkTest.Send(j[0], 1, nil, cut(make([]byte, 100_000))); err != nil {
+					t.Error(err)
+				}
+			})
+		}
+		wg.Wait()
+	}
+	burst()
+	for i, link := range links {
+		if link.mu.Lock(); len(link.sockets) < 4 {
+			t.Errorf("link %d carries %d connections", i, len(link.sockets)/2)
+		}
+		link.mu.Unlock()
+	}
+	for _, link := range links[:2] {
+		link.Close()
+		link.cut()
+		burst()
 	}
 }

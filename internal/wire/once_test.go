@@ -2,79 +2,52 @@ package wire
 
 import (
 	"bytes"
-	"encoding/binary"
 	"errors"
 	"math/rand/v2"
 	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
+
+	"github.com/lexfs/lexfs/internal/wire/wiretest"
 )
 
-// Each writer numbers its calls and reuses one buffer, so a repeat, a late call, a torn payload or (under
-// the race detector) a payload read after its call all show.
-func writeInOrder(t *testing.T, j job) {
+// Each writer numbers its calls, so a repeat or a late call shows.
+func writeInOrder(t *testing.T, j job, largest int) {
 	t.Helper()
 	const writers, calls = 6, 60
 	var applied [writers]atomic.Uint64
-	j.handle(methodTest, Data, func(r *Request) ([]byte, error) {
-		writer, n := r.Head[0], r.Head[1]
-		for _, p := range r.Payload {
-			if bytes.Count(p, []byte{n}) != len(p) {
-				t.Errorf("writer %d: call %d has a torn payload", writer, n)
-			}
-		}
-		if n%7 == 0 {
+	methodEcho.Serve(j[1], func(_ int, b []byte) ([]byte, error) {
+		if b[1]%7 == 0 {
 			time.Sleep(2 * time.Millisecond)
 		}
-		return binary.AppendUvarint(nil, applied[writer].Add(1)), nil
+		b[1] = byte(applied[b[0]].Add(1))
+		return b, nil
 	})
 	var wg sync.WaitGroup
 	for writer := range byte(writers) {
 		wg.Go(func() {
 			r := rand.New(rand.NewPCG(uint64(writer), 0))
-			buf := make([]byte, 150_000)
 			for n := byte(1); n <= calls; n++ {
-				p := buf[:r.IntN(len(buf))>>r.IntN(8)]
-				copy(p, bytes.Repeat([]byte{n}, len(p)))
-				head, _, err := j[0].Call(Call{To: 1, Method: methodTest, Head: []byte{writer, n}, Payload: cut(p)})
-				if err == nil && n%3 == 0 {
-					err = checkEcho(j[0], 1, 3, len(p))
-				}
-				if err != nil || !bytes.Equal(head, []byte{n}) {
-					t.Errorf("writer %d: call %d was applied as %v: %v", writer, n, head, err)
+				req := append([]byte{writer, n}, noise(int(n), r.IntN(largest)>>r.IntN(8))...)
+				if rep, err := methodEcho.Call(j[0], 1, req); err != nil || !bytes.Equal(rep, req) {
+					t.Errorf("writer %d: call %d was applied as %.2x: %v", writer, n, rep, err)
 					return
 				}
 			}
 		})
 	}
-	wg.Wait()
-	if j[0].Stats().Reconnects < 5 {
+	if wg.Wait(); j[0].Stats().Reconnects < 5 {
 		t.Errorf("too few drops to prove anything: %+v", j[0].Stats())
 	}
-	for _, c := range []*credit{j[1].receive[Data], j[1].replies[Data]} {
-		eventually(t, "all credit comes back", func() bool { return c.free.TryAcquire(c.size) })
-	}
-	eventually(t, "nothing is held", func() bool { return j[1].peer(0).holding.Load() == 0 })
-}
-
-func TestCallsRunOnceDespiteFaults(t *testing.T) {
-	var asked atomic.Int64
-	writeInOrder(t, startJob(t, 2, func(c *Config) {
-		c.Fault = func(int, ID) error {
-			if asked.Add(1)%37 == 0 {
-				return errors.New("dropped")
-			}
-			return nil
-		}
-	}))
 }
 
 func TestCallsRunOnceOverABadNetwork(t *testing.T) {
 	for _, encrypt := range []bool{false, true} {
+		writeInOrder(t, startJob(t, 2, func(c *Config) { c.Encrypt, c.Network = encrypt, wiretest.NewFlaky(1, 60_000) }), 2000)
 		j := startJob(t, 2, func(c *Config) { c.Encrypt = encrypt })
-		j.through(t, 0, 1).budget.Store(700_000)
-		writeInOrder(t, j)
+		j.through(t, 0, 1).budget.Store(500_000)
+		writeInOrder(t, j, 150_000)
 	}
 }
 
@@ -83,9 +56,9 @@ func TestBlockedCallOutlivesItsConnections(t *testing.T) {
 	network := j.through(t, 0, 1)
 	var runs atomic.Int32
 	release, result := make(chan struct{}), make(chan error)
-	j.handle(methodTest, Control, func(*Request) ([]byte, error) { runs.Add(1); <-release; return nil, errors.New("answer") })
+	methodTest.Serve(j[1], func(int, int) (int, error) { runs.Add(1); <-release; return 0, errors.New("answer") })
 	go func() {
-		_, _, err := j[0].Call(Call{To: 1, Method: methodTest})
+		_, err := methodTest.Call(j[0], 1, 0)
 		result <- err
 	}()
 	for n := range int64(3) {
@@ -98,24 +71,72 @@ func TestBlockedCallOutlivesItsConnections(t *testing.T) {
 	}
 }
 
-func TestStragglersAreIgnored(t *testing.T) {
-	var s session
-	old, fresh, later := &inbound{dial: 1}, &inbound{dial: 2}, &inbound{dial: 3}
-	first, second := frameHeader{slot: 3, seq: 1}, frameHeader{slot: 3, seq: 2}
-	expect := func(what string, h frameHeader, in *inbound, wantRun bool, wantReply string) {
-		t.Helper()
-		if run, reply := s.admit(h, in); run != wantRun || string(reply) != wantReply {
-			t.Fatalf("%s: run %v, reply %q", what, run, reply)
+func TestLateCallsAreIgnored(t *testing.T) {
+	p := listen(t, config(0, 2)).peer(1)
+	old, fresh := &connection{peer: p, number: 1, close: func() {}}, &connection{peer: p, number: 2}
+	if !p.replaceInbound(fresh) || p.replaceInbound(old) {
+		t.Fatal("the older connection won")
+	}
+	first, isNew := fresh.findCall(&callRequest{ID: 1})
+	if again, isNewAgain := fresh.findCall(&callRequest{ID: 1}); !isNew || isNewAgain || again != first {
+		t.Error("a call that was sent again was not known")
+	}
+	fresh.findCall(&callRequest{ID: 2, Forget: []uint64{1}})
+	if late, _ := old.findCall(&callRequest{ID: 1}); late != nil || len(p.calls) != 1 {
+		t.Error("a forgotten call came back")
+	}
+}
+
+func TestRepliesAreForgotten(t *testing.T) {
+	t.Parallel()
+	j := startJob(t, 4, hasty) // node 2 is not node 0's neighbour, so it gets no heartbeats
+	for _, size := range []int{1, 1, 1, MaxHead / 2} {
+		if err := checkEcho(j[0], 2, size); err != nil {
+			t.Fatal(err)
 		}
 	}
-	expect("the resend, which overtook", first, fresh, true, "")
-	expect("the original, while it runs", first, old, false, "")
-	if s.finish(first, []byte("one")) != fresh {
-		t.Fatal("the reply goes to the old connection")
+	eventually(t, "little is kept", func() bool {
+		p := j[2].peer(0)
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		for _, call := range p.calls {
+			<-call.done
+			return len(p.calls) == 1 && call.reply.size() < 100
+		}
+		return false
+	})
+}
+
+func TestFenceWaitsForTheHandlerOrKeepsItFromStarting(t *testing.T) {
+	j := startJob(t, 2, nil)
+	var ended atomic.Int32
+	started := make(chan struct{})
+	bulkTest.Serve(j[1], func(t *Transfer) (Reply, error) {
+		close(started)
+		n, _ := t.Read(cut(make([]byte, t.Len)))
+		time.Sleep(10 * time.Millisecond)
+		ended.Add(1)
+		return Reply{int64(n)}, nil
+	})
+	id := slotID{Bulk: bulkTest.name}
+	c, s := rawBulk(t, j[0], 1, bulkTest)
+	sendRaw(t, s, header{kind: kindSend, numbers: Reply{1000}}, 300)
+	<-started
+	for transfer, want := range []outcome{1: {Final: true, Reply: Reply{300}}, 2: {}}[1:] {
+		got, err := methodFence.Call(j[0], 1, fence{id, c.number, uint64(transfer + 1)})
+		if got.Busy = false; err != nil || got != want || ended.Load() != 1 {
+			t.Errorf("transfer %d: %+v, %v", transfer+1, got, err)
+		}
 	}
-	expect("the original, after it ran", first, old, false, "")
-	expect("another resend", first, later, false, "one")
-	expect("the next call", second, later, true, "")
-	s.finish(second, []byte("two"))
-	expect("the original, after a newer call", first, old, false, "")
+
+	// This fence overtakes its connection.
+	if got, err := methodFence.Call(j[0], 1, fence{id, j[0].peer(1).dials.Load() + 1, 1}); got.Final || err != nil {
+		t.Fatal(got, err)
+	}
+	_, s = rawBulk(t, j[0], 1, bulkTest)
+	writeHeader(s, header{kind: kindSend}, nil)
+	_ = s.Flush() // the connection may be closed already
+	if _, err := readHeader(s, new([]byte)); err == nil || ended.Load() != 1 {
+		t.Errorf("a fenced connection was served: %v", err)
+	}
 }

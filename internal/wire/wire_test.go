@@ -5,34 +5,30 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"runtime"
 	"slices"
-	"strings"
+	"strconv"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/rs/zerolog"
 	"go.uber.org/goleak"
+
+	"github.com/lexfs/lexfs/internal/wire/wiretest"
 )
 
-const (
-	methodEcho ID = 64 + iota
-	methodTest
-	methodOther
-	methodThird
+var (
+	methodEcho = NewMethod[[]byte, []byte]("test.echo")
+	methodTest = NewMethod[int, int]("test.int")
+	methodList = NewMethod[[]string, []string]("test.list")
+	bulkSink   = NewBulk("test.sink")
 )
 
 func config(node, nodes int) Config {
 	return Config{Job: "job", Node: node, Nodes: nodes, Secret: []byte("a secret that never travels"), Version: "1",
 		Listen: "127.0.0.1:0", PeerTimeout: time.Minute, Log: zerolog.Nop()}
-}
-
-func echo(r *Request) ([]byte, error) {
-	reply := r.Reply(length(r.Payload))
-	for _, p := range r.Payload {
-		reply = reply[copy(reply, p):]
-	}
-	return r.Head, nil
 }
 
 func listen(t testing.TB, cfg Config) *Endpoint {
@@ -42,7 +38,8 @@ func listen(t testing.TB, cfg Config) *Endpoint {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { e.Close() })
-	e.Handle(methodEcho, Data, echo)
+	methodEcho.Serve(e, func(_ int, b []byte) ([]byte, error) { return b, nil })
+	bulkSink.Serve(e, func(*Transfer) (Reply, error) { return Reply{}, nil })
 	return e
 }
 
@@ -58,18 +55,13 @@ func startJob(t testing.TB, nodes int, change func(*Config)) job {
 		}
 		j = append(j, listen(t, cfg))
 	}
-	for _, e := range j {
-		for node, other := range j {
-			e.SetPeer(node, other.Addr())
+	for node, other := range j {
+		addr := other.Addr()
+		for _, e := range j {
+			e.SetPeer(node, addr)
 		}
 	}
 	return j
-}
-
-func (j job) handle(m ID, lane Lane, h Handler) {
-	for _, e := range j {
-		e.Handle(m, lane, h)
-	}
 }
 
 func eventually(t *testing.T, what string, ok func() bool) {
@@ -89,12 +81,16 @@ func noise(seed, n int) []byte {
 
 func cut(b []byte) [][]byte { return [][]byte{b[:len(b)/3], nil, b[len(b)/3:]} }
 
-func checkEcho(e *Endpoint, to, headSize, size int) error {
-	head, payload, got := noise(size+1, headSize), noise(size, size), make([]byte, size+7)
-	back, n, err := e.Call(Call{To: to, Method: methodEcho, Head: head, Payload: cut(payload), Into: cut(got)})
-	if err == nil && (!bytes.Equal(back, head) || !bytes.Equal(got[:n], payload)) {
-		err = fmt.Errorf("the echo of %d+%d bytes differs", headSize, size)
+func checkEcho(e *Endpoint, to, size int) error {
+	back, err := methodEcho.Call(e, to, noise(size, size))
+	if err == nil && !bytes.Equal(back, noise(size, size)) {
+		err = fmt.Errorf("the echo of %d bytes differs", size)
 	}
+	return err
+}
+
+func checkSend(e *Endpoint, to, size int) error {
+	_, err := bulkSink.Send(e, to, nil, cut(make([]byte, size)))
 	return err
 }
 
@@ -104,11 +100,9 @@ func TestEverySizeComesBack(t *testing.T) {
 	for _, encrypt := range []bool{false, true} {
 		j := startJob(t, 2, func(c *Config) { c.Encrypt = encrypt })
 		for to := range j {
-			for _, head := range []int{0, 9, MaxHead} {
-				for _, size := range []int{0, 1, 1024, 1025, 4608, maxInline, maxInline + 1, 100_000, MaxPayload} {
-					if err := checkEcho(j[0], to, head, size); err != nil {
-						t.Fatalf("encrypt %v, to node %d: %v", encrypt, to, err)
-					}
+			for _, size := range []int{0, 1, 4608, streamWindow, 100_000, MaxHead - 5} {
+				if err := checkEcho(j[0], to, size); err != nil {
+					t.Fatalf("encrypt %v, to node %d: %v", encrypt, to, err)
 				}
 			}
 		}
@@ -117,95 +111,130 @@ func TestEverySizeComesBack(t *testing.T) {
 
 func TestErrorsSurviveTheTrip(t *testing.T) {
 	j := startJob(t, 2, nil)
-	causes := []error{fmt.Errorf("write \xff: %w", syscall.EDQUOT), fmt.Errorf("node 7: %w", ErrDead), errors.New("plain")}
-	for _, e := range j {
-		Serve(e, methodTest, func(_, i int) (int, error) { return 0, causes[i] })
-	}
+	causes := []error{fmt.Errorf("write \xff: %w", syscall.EDQUOT), fmt.Errorf("node 7: %w", ErrDead), errors.New("plain"), errors.New("")}
+	methodTest.Serve(j[1], func(_, i int) (int, error) { return 0, causes[i] })
+	bulkTest.Serve(j[1], func(t *Transfer) (Reply, error) { return Reply{}, causes[len(t.Head)] })
 	for i, want := range causes {
-		_, err := Ask[int, int](j[0], 1, methodTest, i)
-		if err == nil || err.Error() != want.Error() {
-			t.Fatalf("got %v, want %v", err, want)
-		}
-		for _, target := range []error{syscall.EDQUOT, syscall.EIO, ErrDead} {
-			if errors.Is(err, target) != errors.Is(want, target) {
-				t.Errorf("%v: errors.Is(%v) changed", want, target)
+		_, called := methodTest.Call(j[0], 1, i)
+		_, sent := bulkTest.Send(j[0], 1, make([]byte, i), nil)
+		for _, err := range []error{called, sent} {
+			if err == nil || err.Error() != want.Error() {
+				t.Fatalf("got %v, want %v", err, want)
+			}
+			for _, target := range []error{syscall.EDQUOT, syscall.EIO, ErrDead} {
+				if errors.Is(err, target) != errors.Is(want, target) {
+					t.Errorf("%v: errors.Is(%v) changed", want, target)
+				}
 			}
 		}
 	}
 }
 
-func TestAskCarriesAnyBytes(t *testing.T) {
-	type names struct {
-		From  int
-		Names []string
-	}
+func TestCallsCarryAnyBytesAndShareNoMemory(t *testing.T) {
 	j := startJob(t, 2, nil)
-	for _, e := range j {
-		Serve(e, methodTest, func(from int, s []string) (names, error) { return names{from, s}, nil })
-	}
-	want := []string{"\xff\xfe", "", "é\x00"}
-	got, err := Ask[[]string, names](j[1], 0, methodTest, want)
-	if err != nil || got.From != 1 || !slices.Equal(got.Names, want) {
-		t.Fatalf("got %+v, %v", got, err)
-	}
-	if _, err := Ask[int, names](j[1], 0, methodTest, 3); !errors.Is(err, syscall.EINVAL) {
-		t.Fatalf("a request of the wrong type: %v", err)
+	var kept []string
+	methodList.Serve(j[0], func(from int, s []string) ([]string, error) {
+		s[0] = strconv.Itoa(from)
+		kept = s
+		return s, nil
+	})
+	for from, e := range j {
+		sent := []string{"mine", "\xff\xfe", "", "é\x00"}
+		got, err := methodList.Call(e, 0, sent)
+		if err != nil || got[0] != strconv.Itoa(from) || !slices.Equal(got[1:], sent[1:]) || sent[0] != "mine" || &got[0] == &kept[0] {
+			t.Errorf("node %d sent %q and got %q, %v", from, sent, got, err)
+		}
 	}
 }
 
 func TestBadCallsAreRefused(t *testing.T) {
 	j := startJob(t, 2, nil)
-	j.handle(methodTest, Data, func(r *Request) ([]byte, error) { r.Reply(MaxPayload + 1); return nil, nil })
-	j.handle(methodOther, Control, func(*Request) ([]byte, error) { return make([]byte, MaxHead+1), nil })
-	j[0].Handle(methodThird, Data, echo)
-	big := make([]byte, MaxPayload+1)
-	for name, c := range map[string]struct {
-		call Call
-		want syscall.Errno
-	}{
-		"large head":         {Call{To: 1, Method: methodEcho, Head: big[:MaxHead+1]}, syscall.EMSGSIZE},
-		"large payload":      {Call{To: 1, Method: methodEcho, Payload: cut(big)}, syscall.EMSGSIZE},
-		"large reply":        {Call{To: 1, Method: methodTest, Into: cut(big)}, syscall.EMSGSIZE},
-		"large reply head":   {Call{To: 1, Method: methodOther}, syscall.EMSGSIZE},
-		"no room for reply":  {Call{To: 1, Method: methodEcho, Payload: cut(big[:9]), Into: cut(big[9:17])}, syscall.EMSGSIZE},
-		"payload on control": {Call{To: 1, Method: methodOther, Payload: cut(big[:9])}, syscall.EINVAL},
-		"no such node":       {Call{To: 2, Method: methodEcho}, syscall.EINVAL},
-		"unknown here":       {Call{To: 1, Method: 200}, syscall.ENOSYS},
-		"unknown there":      {Call{To: 1, Method: methodThird}, syscall.ENOSYS},
-	} {
-		if _, _, err := j[0].Call(c.call); !errors.Is(err, c.want) {
-			t.Errorf("%s: got %v, want %v", name, err, c.want)
-		}
-	}
-	if err := checkEcho(j[0], 1, 1, 1); err != nil {
-		t.Fatal(err)
-	}
-}
-
-func TestReplyCanBeShortened(t *testing.T) {
-	j := startJob(t, 2, nil)
-	j.handle(methodTest, Backing, func(r *Request) ([]byte, error) {
-		copy(r.Reply(MaxPayload), "abcdef")
-		r.Reply(int(r.Head[0]))
-		return nil, nil
-	})
-	for i := range 14 { // more than the reply memory, so a leak would hang
-		got := make([]byte, 6)
-		_, n, err := j[0].Call(Call{To: i % 2, Method: methodTest, Head: []byte{byte(i % 7)}, Into: cut(got)})
-		if err != nil || n != i%7 || !strings.HasPrefix("abcdef", string(got[:n])) {
-			t.Fatalf("got %q, %v", got[:n], err)
+	for to, e := range j {
+		methodList.Serve(e, func(int, []string) ([]string, error) { return []string{string(make([]byte, MaxHead))}, nil })
+		_, largeReply := methodList.Call(j[0], to, nil)
+		_, wrongType := Method[int, int](methodList).Call(j[0], to, 3)
+		_, unknown := methodTest.Call(j[0], to, 0)
+		for name, c := range map[string][2]error{
+			"large request": {checkEcho(j[0], to, MaxHead), syscall.EMSGSIZE},
+			"large reply":   {largeReply, syscall.EMSGSIZE},
+			"wrong type":    {wrongType, syscall.EINVAL},
+			"no such node":  {checkEcho(j[0], 2, 1), syscall.EINVAL},
+			"not served":    {unknown, syscall.ENOSYS},
+			"a good call":   {checkEcho(j[0], to, 1), nil},
+		} {
+			if !errors.Is(c[0], c[1]) {
+				t.Errorf("%s to node %d: got %v, want %v", name, to, c[0], c[1])
+			}
 		}
 	}
 }
 
 func TestSupervisorCallsWithoutListening(t *testing.T) {
 	cfg := config(0, 1)
-	cfg.Listen = fmt.Sprintf("@lexfs-test-%d", rand.Uint64())
+	cfg.Listen = fmt.Sprintf("@lexfs-test,%d", rand.Uint64())
 	daemon := listen(t, cfg)
 	cfg.Node, cfg.Listen = Supervisor, ""
 	supervisor := listen(t, cfg)
 	supervisor.SetPeer(0, daemon.Addr())
-	if err := checkEcho(supervisor, 0, 10, 100_000); err != nil || supervisor.Addr() != "" {
+	if err := errors.Join(checkEcho(supervisor, 0, 100_000), checkSend(supervisor, 0, 100_000)); err != nil || supervisor.Addr() != "" {
 		t.Fatalf("address %q: %v", supervisor.Addr(), err)
+	}
+}
+
+func liveMemory() int64 {
+	runtime.GC()
+	runtime.GC() // pools empty in two steps
+	var m runtime.MemStats
+	runtime.ReadMemStats(&m)
+	return int64(m.HeapAlloc + m.StackInuse)
+}
+
+func TestInboundMemoryIsBounded(t *testing.T) {
+	const nodes, each, receive = 17, 4, 2 << 20
+	j := startJob(t, nodes, func(c *Config) { c.Receive = receive })
+	var blocked, wg sync.WaitGroup
+	blocked.Add((nodes - 1) * each)
+	release, payload := make(chan struct{}), [][]byte{make([]byte, 1<<20)}
+	bulkTest.Serve(j[0], func(t *Transfer) (_ Reply, err error) {
+		for i := 0; i < 3 && err == nil; i++ { // far enough to borrow a scratch buffer
+			_, err = t.Next(t.Len / 4)
+		}
+		blocked.Done()
+		<-release
+		return Reply{}, err
+	})
+	before := liveMemory()
+	for _, e := range j[1:] {
+		for range each {
+			wg.Go(func() {
+				if _, err := bulkTest.Send(e, 0, nil, payload); err != nil {
+					t.Error(err)
+				}
+			})
+		}
+	}
+	blocked.Wait()
+	// Both ends of each connection are in this figure.
+	perConnection := (liveMemory() - before - receive) / ((nodes - 1) * each)
+	if t.Logf("%d KiB for each connection", perConnection>>10); perConnection > 80<<10 {
+		t.Error("that is too much")
+	}
+	if err := errors.Join(j[1].Ping(0), checkSend(j[1], 0, MaxPayload)); err != nil {
+		t.Errorf("with no scratch left: %v", err)
+	}
+	close(release)
+	wg.Wait()
+}
+
+func TestPeersThatAreNeverSpokenToCostLittle(t *testing.T) {
+	const nodes = 1024
+	before, network := liveMemory(), new(wiretest.Memory)
+	j := startJob(t, nodes, func(c *Config) { c.Network, c.PeerTimeout = network, time.Hour })
+	if err := errors.Join(checkEcho(j[5], 1000, 100), checkSend(j[1000], 5, 100_000)); err != nil {
+		t.Fatal(err)
+	}
+	perPair := (liveMemory() - before) / (nodes * nodes)
+	if t.Logf("%d bytes for each pair of nodes", perPair); perPair > 128 {
+		t.Error("that is too much")
 	}
 }

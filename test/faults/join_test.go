@@ -98,7 +98,7 @@ func TestWrongDaemonsAreRefused(t *testing.T) {
 	j.StartNode(0)
 	for flag, word := range map[string]string{
 		"--encrypt": "--encrypt is true here and false there", "--extent=1M": "--extent", "--nodes=3": "--nodes",
-		"--consistency=session": "--consistency", "--rules=" + withRule(t, jobtest.Options{}).Flags[1]: "--rules",
+		"--rules=" + withRule(t, jobtest.Options{}).Flags[1]: "--rules",
 	} {
 		wantExit(t, j.StartNode(1, flag).Wait(), 2, word)
 	}

@@ -15,7 +15,7 @@ import (
 
 func TestSIGTERMToEveryMount(t *testing.T) {
 	t.Parallel()
-	for _, mode := range []string{"--consistency=posix", "--consistency=session", "--drain=background"} {
+	for _, mode := range []string{"--consistency=posix", "--drain=background"} {
 		t.Run(mode, func(t *testing.T) {
 			t.Parallel()
 			j := jobtest.Start(t, options(3, mode))
@@ -49,7 +49,7 @@ func TestSIGTERMToEveryMount(t *testing.T) {
 
 func TestSIGTERMAmidWrites(t *testing.T) {
 	t.Parallel()
-	j := jobtest.Start(t, options(3, "--consistency=session"))
+	j := jobtest.Start(t, options(3))
 	const each = 4608
 	var acknowledged [3]int64
 	var writers []<-chan error

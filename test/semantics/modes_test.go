@@ -25,65 +25,45 @@ func writeStrided(t *testing.T, job *jobtest.Job, name string, want []byte) {
 	})
 }
 
-func TestSession(t *testing.T) {
+// --consistency session is still accepted, and means the same as posix.
+func TestSteadyWritesAreCoherent(t *testing.T) {
 	job := start(t, 3, "--consistency", "session")
-	want := noise(1, 10*extent+1)
 	t.Run("disjoint writes", func(t *testing.T) {
+		want := noise(1, 10*extent+1)
 		writeStrided(t, job, "lattice", want)
 		fileHolds(t, filepath.Join(job.Backing, "lattice"), want)
 	})
-	for name, publish := range map[string]func(*os.File) error{
-		"close": (*os.File).Close,
-		"fsync": (*os.File).Sync,
-		"closing another descriptor of a locked file": func(f *os.File) error { return open(t, f.Name(), os.O_RDONLY).Close() },
-		"unlock": func(f *os.File) error { return try(f, unix.F_UNLCK, 0, 0) },
-	} {
-		t.Run(name+" orders overlapping writes", func(t *testing.T) {
-			first, second := create(t, job.Path(0, name)), create(t, job.Path(1, name))
-			must(t, try(first, unix.F_WRLCK, 0, 0))
-			put(t, first, 0, []byte("filled"))
-			must(t, publish(first))
-			holds(t, second, []byte("filled"))
-			put(t, second, 0, []byte("data"))
-			must(t, second.Close())
-			fileHolds(t, job.Path(2, name), []byte("dataed"))
-		})
-	}
-	t.Run("a node reads its own writes", func(t *testing.T) {
-		put(t, create(t, job.Path(0, "own")), 0, []byte("batched"))
-		fileHolds(t, job.Path(0, "own"), []byte("batched"))
-	})
-	t.Run("the interposer's writes need no close", func(t *testing.T) {
-		first, second := create(t, job.Path(0, "viewed")), create(t, job.Path(1, "viewed"))
-		must(t, setView(first, tagRun, 0, 100), setView(second))
-		put(t, first, 0, []byte("filled"))
-		put(t, second, 0, []byte("data"))
-		holds(t, first, []byte("dataed"))
-	})
-	t.Run("a rename collects batches", func(t *testing.T) {
-		put(t, create(t, job.Path(0, "draft")), 0, []byte("batched"))
-		must(t, os.Rename(job.Path(1, "draft"), job.Path(1, "final")))
-		fileHolds(t, filepath.Join(job.Backing, "final"), []byte("batched"))
+	t.Run("another node breaks in", func(t *testing.T) {
+		steady, other := create(t, job.Path(0, "steady")), create(t, job.Path(1, "steady"))
+		var want []byte
+		for i := range 1200 {
+			p := noise(byte(i), 100)
+			want = append(append(want, make([]byte, 400*i+7-len(want))...), p...)
+			put(t, steady, int64(len(want)-len(p)), p)
+			if i%100 < 99 {
+				continue
+			}
+			switch last := len(want) - 50; i / 100 % 4 {
+			case 0:
+				holds(t, other, want)
+			case 1:
+				put(t, other, int64(last), []byte("later"))
+				copy(want[last:], "later")
+			case 2:
+				must(t, other.Truncate(int64(last)))
+				want = want[:last]
+			case 3:
+				appender := open(t, job.Path(2, "steady"), os.O_WRONLY|os.O_APPEND)
+				_, err := appender.WriteString("end")
+				must(t, err, appender.Close())
+				want = append(want, "end"...)
+			}
+		}
+		must(t, steady.Close(), other.Close())
+		fileHolds(t, filepath.Join(job.Backing, "steady"), want)
 	})
 	t.Run("locks carry data", func(t *testing.T) { countUnderLock(t, job, "counter") })
 	t.Run("appends", func(t *testing.T) { appendRecords(t, job, "log") })
-}
-
-func TestSessionRefusesUnorderedOverlap(t *testing.T) {
-	job := start(t, 2, "--consistency", "session")
-	first, second := create(t, job.Path(0, "clash")), create(t, job.Path(1, "clash"))
-	put(t, first, 0, []byte("fill value"))
-	_, err := second.WriteAt([]byte("data"), 3)
-	if errors.Join(err, second.Close(), first.Close()) == nil {
-		t.Error("no call failed")
-	}
-	failed := false
-	for _, r := range job.End() {
-		failed = failed || r.Code == 1 && strings.Contains(r.Stderr, "clash")
-	}
-	if !failed {
-		t.Error("no daemon failed and named the file")
-	}
 }
 
 func TestBackgroundDrain(t *testing.T) {

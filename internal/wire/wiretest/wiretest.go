@@ -9,6 +9,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+
+	"google.golang.org/grpc/test/bufconn"
 )
 
 // Flaky is TCP whose connections are cut after random numbers of bytes, in the middle of a message as often as
@@ -21,7 +23,7 @@ type Flaky struct {
 }
 
 // NewFlaky returns a network that any number of nodes may share. No connection carries more than longest bytes,
-// which must be a few times the size of the largest message, and at least 4 KiB.
+// which must be a few times the size of the largest message, and than the handshake: 4 KiB with TLS, 1 without.
 func NewFlaky(seed uint64, longest int) *Flaky {
 	return &Flaky{longest: longest, random: rand.New(rand.NewPCG(seed, 0))}
 }
@@ -89,8 +91,7 @@ type Memory struct {
 
 // Listen makes up an address of its own.
 func (m *Memory) Listen(string) (net.Listener, error) {
-	p := &port{name: fmt.Sprint("memory:", m.made.Add(1)), accepted: make(chan net.Conn), closed: make(chan struct{})}
-	p.close = sync.OnceFunc(func() { close(p.closed) })
+	p := port{bufconn.Listen(8 << 10), fmt.Sprint("memory:", m.made.Add(1))}
 	m.ports.Store(p.name, p)
 	return p, nil
 }
@@ -101,34 +102,22 @@ func (m *Memory) Dial(ctx context.Context, addr string) (net.Conn, error) {
 	if !ok {
 		return nil, syscall.ECONNREFUSED
 	}
-	near, far := net.Pipe()
-	select {
-	case found.(*port).accepted <- far:
-		return near, nil
-	case <-found.(*port).closed:
-		return nil, syscall.ECONNREFUSED
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	}
+	return found.(port).DialContext(ctx)
 }
 
 type port struct {
-	name     string
-	accepted chan net.Conn
-	closed   chan struct{}
-	close    func()
+	*bufconn.Listener
+	name string
 }
 
-func (p *port) Network() string { return "memory" }
-func (p *port) String() string  { return p.name }
-func (p *port) Addr() net.Addr  { return p }
-func (p *port) Close() error    { p.close(); return nil }
+func (p port) Network() string { return "memory" }
+func (p port) String() string  { return p.name }
+func (p port) Addr() net.Addr  { return p }
 
-func (p *port) Accept() (net.Conn, error) {
-	select {
-	case c := <-p.accepted:
-		return c, nil
-	case <-p.closed:
+func (p port) Accept() (net.Conn, error) {
+	c, err := p.Listener.Accept()
+	if err != nil {
 		return nil, net.ErrClosed
 	}
+	return c, nil
 }

@@ -16,7 +16,8 @@ import (
 type Buffer struct {
 	Data []byte // aligned to a page
 
-	mapped []byte // holds the marks
+	mapped  []byte // holds the marks
+	offered bool
 	marks
 }
 
@@ -41,6 +42,23 @@ func New(size int) (*Buffer, error) {
 	}
 	words := unsafe.Slice((*uint64)(unsafe.Pointer(&mapped[0])), len(mapped)/8)
 	return &Buffer{Data: data, mapped: mapped, marks: newMarks(size, words)}, nil
+}
+
+// Offer lets the system take a clean buffer's pages if it needs them, and reports whether that is news.
+// The buffer stays usable: a page that was taken comes back when it is next written.
+func (b *Buffer) Offer() bool {
+	if b.offered {
+		return false
+	}
+	b.offered = true
+	_, _ = unix.Madvise(b.Data, unix.MADV_FREE), unix.Madvise(b.mapped, unix.MADV_DONTNEED) // at worst the pages stay
+	return true
+}
+
+// Reclaim precedes the next use of a buffer, and reports whether it had been offered.
+func (b *Buffer) Reclaim() (offered bool) {
+	offered, b.offered = b.offered, false
+	return offered
 }
 
 // Free unmaps the buffer.

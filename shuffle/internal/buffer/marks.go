@@ -67,6 +67,35 @@ func (m *marks) Mark(lo, hi int) {
 	}
 }
 
+// markStride marks count runs of one size, each a step after the last. Runs that share a line are marked
+// together.
+func (m *marks) markStride(off, size, step, count int) {
+	end := off + (count-1)*step + size
+	if step >= wordBits || count < 4 {
+		for ; off < end; off += step {
+			m.Mark(off, off+size)
+		}
+		return
+	}
+	m.lo, m.hi = min(m.lo, off), max(m.hi, end)
+	var pattern uint64 // of a line that starts with a run
+	for at := 0; at < wordBits; at += step {
+		pattern |= between(uint(at), uint(min(at+size, wordBits)))
+	}
+	run, back := between(0, uint(size)), wordBits%step
+	line, last := uint(off)/wordBits, uint(end-1)/wordBits
+	mask, next := pattern<<(uint(off)%wordBits), (step-(wordBits-off%wordBits)%step)%step
+	for ; line < last; line++ {
+		m.markBytes(line, mask)
+		// The next line has its first whole run at next, after what is left of the run before.
+		mask = pattern<<uint(next) | run>>uint(step-next)
+		if next -= back; next < 0 {
+			next += step
+		}
+	}
+	m.markBytes(last, mask&between(0, uint(end-1)%wordBits+1))
+}
+
 func (m *marks) markBytes(line uint, mask uint64) {
 	old, i, bit := m.line(line), line/wordBits, uint64(1)<<(line%wordBits)
 	m.dirty += bits.OnesCount64(mask &^ old)

@@ -1,0 +1,299 @@
+package home
+
+import (
+	"errors"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/shuffle/internal/proto"
+)
+
+// tidyAfter is how long a closed file stays unsynced, in case it is opened again or removed.
+const tidyAfter = time.Second
+
+// Open makes a node a member of an inode's record.
+func (h *Home) Open(from int, req proto.OpenRequest) (reply proto.OpenReply, err error) {
+	if !proto.Valid(req.Path, req.Placement, h.cfg.Nodes) {
+		return reply, proto.ErrMalformed
+	}
+	for err = errEnded; errors.Is(err, errEnded); {
+		reply.Info, err = h.recordFor(from, &req).open(from, &req)
+	}
+	reply.Clock, _ = h.readClock(req.Ino)
+	return reply, err
+}
+
+var errEnded = errors.New("the record ended before the open")
+
+func (h *Home) recordFor(from int, req *proto.OpenRequest) *Record {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if r := h.byInode[req.Ino]; r != nil {
+		return r
+	}
+	h.issued++
+	r := &Record{
+		home: h, id: proto.NewID(h.issued, h.cfg.Node, h.cfg.Nodes), ino: req.Ino, blocks: req.Blocks,
+		members: map[int]*member{}, appending: make(chan struct{}, 1), failed: make(chan struct{}),
+		inState: [memberStates]nodes{writing: {}, paused: {}, closed: {}},
+		owners:  nodes{}, leased: nodes{}, watching: nodes{}, unflushed: nodes{}, unsynced: nodes{},
+	}
+	r.info = proto.Info{
+		ID: r.id, Ino: r.ino, Path: req.Path, Name: req.Name, Placement: req.Placement,
+		Exclusive: req.Writes && !req.Blocks, Reader: proto.Nobody, Writer: proto.Nobody, Quiet: true, Stored: true,
+	}
+	// A file that is only read gets the same owners at every open, so that they find it in their caches.
+	if r.info.Placement.First = from; !req.Writes && req.Seen.Size > req.Placement.Extent {
+		r.info.Placement.First = h.cfg.Node
+	}
+	h.byID[r.id], h.byInode[r.ino] = r, r
+	return r
+}
+
+func (r *Record) open(from int, req *proto.OpenRequest) (i proto.Info, err error) {
+	r.shape.RLock()
+	if r.needsEpoch(from, req) {
+		r.shape.RUnlock()
+		r.shape.Lock()
+		defer r.shape.Unlock()
+		err = r.refresh(from, req)
+	} else {
+		defer r.shape.RUnlock()
+	}
+
+	r.mu.Lock()
+	if r.state == retired {
+		err = errEnded
+	}
+	if err != nil {
+		r.schedule()
+		r.mu.Unlock()
+		return i, err
+	}
+	r.admit(from, req)
+	r.mu.Unlock()
+	if req.Creates {
+		_ = r.journal() // the reply carries any error
+	}
+	return r.tell(from), nil
+}
+
+// admit counts an open. It needs r.mu.
+func (r *Record) admit(from int, req *proto.OpenRequest) {
+	m := r.member(from)
+	r.touched = r.touched && r.opens.All > 0
+	m.opens.All++
+	r.opens.All++
+	if req.Writes {
+		m.opens.Writers++
+		r.opens.Writers++
+		if req.Creates && r.state == clean {
+			r.setState(synced)
+		}
+		if r.unlinked && r.info.Path != req.Path { // it has another name, under which it is to be synced
+			r.info.Path = req.Path
+			r.info.Version++
+		}
+	}
+	reads, writes := req.Access != unix.O_WRONLY, req.Access != unix.O_RDONLY
+	if keeps := writes && r.info.Writer == proto.Nobody; keeps || reads && r.info.Reader == proto.Nobody {
+		if keeps {
+			r.info.Writer = from
+		}
+		if reads {
+			r.info.Reader = from
+		}
+		r.info.Version++
+	}
+}
+
+// needsEpoch reports whether an open must begin a new epoch: because a second node comes to an exclusive
+// file, or because the backing file may have been changed from outside.
+func (r *Record) needsEpoch(from int, req *proto.OpenRequest) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch {
+	case r.state == retired || r.info.Fault != nil:
+		return false
+	case r.info.Epoch == 0 || r.info.Exclusive && from != r.info.Placement.First:
+		return true
+	}
+	return r.info.Stored && r.info.Quiet && (r.opens.All == 0 || !r.info.Seen.Matches(req.Seen))
+}
+
+// refresh begins an epoch if one is still needed. It needs r.shape.
+func (r *Record) refresh(from int, req *proto.OpenRequest) (err error) {
+	r.mu.Lock()
+	first, inUse := r.info.Epoch == 0 && r.state != retired, r.opens.All > 0 && r.info.Seen != nil && !r.info.Exclusive
+	shares := r.info.Exclusive && from != r.info.Placement.First
+	r.mu.Unlock()
+	if _, changed := r.home.readClock(r.ino); first && !shares && changed <= req.Clock {
+		r.newEpoch(req.Seen) // no flush can have come after the opener's own look
+		return nil
+	}
+	// Ranks that all open with O_TRUNC took their look before the first of them emptied the file. Look
+	// again, so that each of them does not stop all the others.
+	if inUse && r.needsEpoch(from, req) {
+		req.Seen, err = r.measure(from, proto.ChangeNothing)
+	}
+	if err != nil || !r.needsEpoch(from, req) {
+		return err
+	}
+	return r.remeasure(from, shares)
+}
+
+// Attach makes a node an owner, which takes part in truncates and is asked for the size.
+func (r *Record) Attach(from int) (proto.Info, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.state == retired {
+		return proto.Info{}, proto.ErrRetired
+	}
+	r.member(from)
+	r.owners[from] = 0
+	return r.infoFor(from), nil
+}
+
+// Watch has a node notified of every writer's start, close and sync, for as long as it has the file open.
+func (r *Record) Watch(from int) (proto.Info, error) {
+	r.mu.Lock()
+	known := r.info.Watched
+	r.watching[from], r.info.Watched = 0, true
+	r.info.Version++
+	r.mu.Unlock()
+	if !known {
+		r.notify(r.snapshot(r.inState[writing], r.inState[paused]))
+	}
+	return r.tell(from), nil
+}
+
+// Release takes back some of a node's opens.
+func (r *Record) Release(from int, opens proto.Opens) error {
+	r.mu.Lock()
+	m := r.members[from]
+	if m == nil || opens.All < 0 || opens.All > m.opens.All || opens.Writers < 0 || opens.Writers > m.opens.Writers {
+		r.mu.Unlock()
+		return proto.ErrMalformed
+	}
+	r.release(from, m, opens)
+	r.mu.Unlock()
+	return r.endIfSynced()
+}
+
+// release needs r.mu.
+func (r *Record) release(node int, m *member, opens proto.Opens) {
+	for _, count := range []*proto.Opens{&m.opens, &r.opens} {
+		count.All, count.Writers = count.All-opens.All, count.Writers-opens.Writers
+	}
+	if m.opens.All == 0 {
+		delete(r.watching, node)
+	}
+	r.schedule()
+}
+
+func (r *Record) memberDied(node int, cause *proto.Fault) {
+	r.mu.Lock()
+	m := r.members[node]
+	if m == nil {
+		r.mu.Unlock()
+		return
+	}
+	_, owner := r.owners[node]
+	lost := r.state.unsynced() && (owner || m.state != reading || r.info.Writer == node)
+	interrupted := m.opens.Writers > 0
+	r.mu.Unlock()
+	if lost {
+		_ = r.Fail(cause)
+	} else if interrupted {
+		if err := r.Interrupt(); err != nil {
+			_ = r.Fail(err)
+		}
+	}
+	r.mu.Lock()
+	r.setMember(node, reading)
+	for _, set := range []nodes{r.owners, r.leased, r.unflushed, r.unsynced} {
+		delete(set, node)
+	}
+	delete(r.members, node)
+	r.release(node, m, m.opens)
+	r.mu.Unlock()
+	_ = r.endIfSynced() // an error sticks to the file
+}
+
+// schedule sets the time for what nobody waits for: a background drain, or the record's end. It needs r.mu.
+func (r *Record) schedule() {
+	after := tidyAfter
+	switch {
+	case r.state == retired || r.info.Fault != nil && !r.unlinked:
+		return
+	case r.opens.All == 0 && (!r.state.unsynced() || r.unlinked):
+		after = 0
+	case r.opens.All > 0 && !r.needsDrain():
+		return
+	}
+	if r.tidy == nil {
+		r.tidy = time.AfterFunc(after, func() { r.home.cfg.Tasks.Go(r.tidyUp) })
+	} else {
+		r.tidy.Reset(after)
+	}
+}
+
+// needsDrain needs r.mu.
+func (r *Record) needsDrain() bool { return r.unclosed() == 0 && r.state == buffered && !r.blocks }
+
+func (r *Record) tidyUp() {
+	r.home.tidying <- struct{}{}
+	defer func() { <-r.home.tidying }()
+	r.mu.Lock()
+	drain := r.opens.All > 0 && r.needsDrain()
+	r.mu.Unlock()
+	if drain {
+		_ = r.Store(false) // an error sticks to the file
+	} else {
+		r.Retire()
+	}
+}
+
+// Retire syncs a file that nobody has open, and ends its record.
+func (r *Record) Retire() {
+	r.mu.Lock()
+	open, unlinked, keeper := r.opens.All > 0, r.unlinked, max(r.info.Reader, r.info.Writer)
+	r.mu.Unlock()
+	if open {
+		return
+	}
+	// Drop the bytes only if the file has no links left: the unlink may have removed another file that
+	// had just taken its name.
+	gone := false
+	if unlinked && keeper != proto.Nobody {
+		m, err := r.measure(keeper, proto.ChangeNothing)
+		gone = err == nil && m.Links == 0 || errors.Is(err, unix.ESTALE) // NFS, if another node removed it
+	}
+	if !gone && r.Store(true) != nil {
+		return
+	}
+
+	r.shape.Lock()
+	defer r.shape.Unlock()
+	r.mu.Lock()
+	if r.state == retired || r.opens.All > 0 || r.state.unsynced() && !gone {
+		r.mu.Unlock()
+		return
+	}
+	unsynced := r.state.unsynced()
+	r.state = retired
+	r.mu.Unlock()
+	r.notices.Wait()
+	h, members := r.home, r.everyMember()
+	if unsynced { // a flush that is under way must end before its keeper closes the file
+		_ = each(members, func(node int) error { return h.cfg.Members.Trim(node, r.id, 0) })
+	}
+	_ = r.journal()
+	_ = each(members, func(node int) error { return h.cfg.Members.Forget(node, r.id) }) // each reports its own errors
+
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	delete(h.byID, r.id)
+	delete(h.byInode, r.ino)
+}

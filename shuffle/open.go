@@ -1,0 +1,200 @@
+package shuffle
+
+import (
+	"io/fs"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/layout"
+	"github.com/lexfs/lexfs/shuffle/internal/proto"
+)
+
+// maxLingering bounds the closed files whose descriptors a node keeps until they are synced.
+const maxLingering = 512
+
+// OpenOptions says more about a file than the flags of open(2) can.
+type OpenOptions struct {
+	Rows *layout.Rows // place its extents by rows, if this is the first open
+	Name string       // what to call it in reports
+	// Blocks marks a checkpoint's hidden file. No two handles write the same bytes without a close between,
+	// so writes may wait in batches with no claim. Its caller decides when it is drained, and whether it
+	// is complete.
+	Blocks bool
+}
+
+// openKind is what an open tells the home.
+type openKind uint8
+
+const (
+	canRead openKind = 1 << iota // through its descriptor
+	canWrite
+	forWriting
+	creating
+)
+
+// Open opens a regular file with the flags of open(2). O_APPEND is the caller's to honour, by Append.
+func (n *Node) Open(path string, flags int, mode uint32, o OpenOptions) (*Handle, error) {
+	h := &Handle{
+		id: uint32(n.serials.Add(1)), blocks: o.Blocks, synced: flags&unix.O_DSYNC != 0,
+		reads: flags&unix.O_ACCMODE != unix.O_WRONLY, writes: flags&unix.O_ACCMODE != unix.O_RDONLY,
+	}
+	h.out.handle = h
+	if h.writes || flags&(unix.O_TRUNC|unix.O_CREAT) != 0 {
+		if err := n.refuseWrites(o.Blocks); err != nil {
+			return nil, err
+		}
+	}
+	n.retireLingering()
+	if err := n.join(h, path, flags, mode, o); err != nil {
+		return nil, err
+	}
+	if flags&unix.O_TRUNC != 0 {
+		if err := h.reshape(proto.Change{Kind: proto.ChangeSize}); err != nil {
+			_ = h.Release() // it can only repeat err
+			return nil, err
+		}
+	}
+	return h, nil
+}
+
+// join opens the backing file, and adds the handle to this node's membership of its record.
+func (n *Node) join(h *Handle, path string, flags int, mode uint32, o OpenOptions) error {
+	clocks, began := n.readClocks(), time.Now().UnixNano()
+	b, access, st, err := n.storage.Open(path, flags, mode)
+	if err != nil {
+		return err
+	}
+	req := proto.OpenRequest{
+		Ino: st.Ino, Path: path, Name: o.Name, Seen: proto.MeasureOf(&st, began), Access: access, Writes: h.writes, Blocks: o.Blocks,
+		Creates: flags&(unix.O_TRUNC|unix.O_CREAT) != 0 && st.Size == 0,
+	}
+	d := n.storage.Hold(st.Ino)
+	defer d.Drop() //nolint:errcheck // it closes the file only if the open failed
+	d.Opening.Lock()
+	defer d.Opening.Unlock()
+	f := n.fileOfInode(st.Ino)
+	if err := d.Adopt(b, access); err != nil && f != nil {
+		return f.failAndWait(err) // the close may have swallowed the error of an earlier flush
+	} else if err != nil {
+		return err
+	}
+	if f != nil && f.add(h, &req, false) {
+		return nil
+	}
+
+	req.Placement = layout.Striped(n.cfg.Extent, n.cfg.Nodes, n.cfg.Node, d.Either().Components())
+	if req.Placement.Rows = o.Rows; CheckBudget(n.cfg.Memory/4, req.Placement.Extent) != nil {
+		req.Placement.Extent = n.cfg.Extent // whole stripes would not fit
+	}
+	home := n.cfg.Wire.Home("", st.Ino)
+	req.Clock = clocks.of(home)
+	reply, err := proto.Open.Call(n.cfg.Wire, home, req)
+	if err != nil {
+		return &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+	n.hearClock(home, reply.Clock)
+	if f, err = n.learn(reply.Info); err == nil {
+		f.add(h, &req, true)
+	}
+	return err
+}
+
+func kindOf(req *proto.OpenRequest) (k openKind) {
+	for kind, is := range map[openKind]bool{
+		canRead: req.Access != unix.O_WRONLY, canWrite: req.Access != unix.O_RDONLY, forWriting: req.Writes, creating: req.Creates && req.Writes,
+	} {
+		if is {
+			k |= kind
+		}
+	}
+	return k
+}
+
+// add gives the file a handle. If the home has not counted this open, it does so only where the home
+// would learn nothing from it: the node has the file open in the same way, and nothing can have changed
+// it from outside.
+func (f *file) add(h *Handle, req *proto.OpenRequest, counted bool) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	i, kind := f.Info(), kindOf(req)
+	if counted {
+		f.opened |= kind
+		if f.opens.All++; req.Writes {
+			f.opens.Writers++
+		}
+	} else if f.opens.All == 0 || kind&^f.opened != 0 || req.Path != i.Path ||
+		!req.Blocks && f.state != writing && (!i.Quiet || !i.Seen.Matches(req.Seen)) {
+		return false
+	}
+	if len(f.handles) == 0 {
+		f.node.inUse.Add(1)
+	}
+	if h.file, f.handles[h] = f, struct{}{}; h.writes {
+		f.writers++
+	}
+	return true
+}
+
+// remove takes a handle away, and returns the opens that the home should no longer count.
+func (f *file) remove(h *Handle) (ended proto.Opens) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if delete(f.handles, h); h.writes {
+		f.writers--
+	}
+	if f.writers == 0 {
+		ended.Writers, f.opens.Writers, f.opened = f.opens.Writers, 0, f.opened&^(forWriting|creating)
+	}
+	if len(f.handles) == 0 {
+		ended.All, f.opens.All, f.opened = f.opens.All, 0, 0
+		f.watched.Store(false)
+		f.node.inUse.Add(-1)
+	}
+	return ended
+}
+
+// retireLingering retires this node's closed files now, if they come faster than their homes sync them.
+func (n *Node) retireLingering() {
+	n.mu.Lock()
+	crowded := len(n.files)-int(n.inUse.Load()) > n.lingering+maxLingering
+	n.mu.Unlock()
+	if !crowded || !n.retiring.TryLock() {
+		return
+	}
+	defer n.retiring.Unlock()
+	_ = n.eachFile(func(f *file) error {
+		_, _ = askHome(f, proto.Retire, none{}) // an error sticks to its file
+		return nil
+	})
+	n.mu.Lock()
+	n.lingering = len(n.files) - int(n.inUse.Load())
+	n.mu.Unlock()
+}
+
+// clockReading is the latest that a node has heard of one home's clock, and when in its own order of
+// events it heard that.
+type clockReading struct{ clock, serial uint64 }
+
+// clocks is what a node had heard of every home's clock at some moment. A stat that began after that
+// moment has seen every change that the home made up to that reading.
+type clocks struct {
+	node   *Node
+	serial uint64
+}
+
+func (n *Node) readClocks() clocks { return clocks{n, n.serials.Add(1)} }
+
+// of returns 0 if the reading has been replaced since.
+func (c clocks) of(home int) uint64 {
+	if r := c.node.heard[home].Load(); r != nil && r.serial < c.serial {
+		return r.clock
+	}
+	return 0
+}
+
+func (n *Node) hearClock(home int, clock uint64) {
+	if r := n.heard[home].Load(); r == nil || r.clock < clock {
+		n.heard[home].Store(&clockReading{clock, n.serials.Add(1)})
+	}
+}
