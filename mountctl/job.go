@@ -8,6 +8,7 @@ import (
 	"context"
 	"crypto/rand"
 	"io"
+	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -50,15 +51,16 @@ type Job struct {
 	Dir    string   // what the command gets as LEXFS_DIR
 	Mounts []string // by node
 
-	plan     Plan
-	run      string // tells this job's daemons from any others with its id
-	workDir  string
-	srun     *command.SrunStandIn // nil if the job needs none
-	launcher *site.Launcher       // nil for daemons on this machine
-	children []*child             // by node, or the launcher alone
-	undo     []func()
-	top      *backing.Dir
-	daemons  *daemon.Supervisor
+	plan       Plan
+	run        string // tells this job's daemons from any others with its id
+	workDir    string
+	srun       *command.SrunStandIn // nil if the job needs none
+	launcher   *site.Launcher       // nil for daemons on this machine
+	allocation site.Allocation      // the nodes that need a daemon, unless the plan says how many do
+	children   []*child             // by node, or the launcher alone
+	undo       []func()
+	top        *backing.Dir
+	daemons    *daemon.Supervisor
 
 	signalled, succeeded bool // what happened to the last command
 }
@@ -85,7 +87,11 @@ func Start(ctx context.Context, p Plan) (*Job, error) {
 		if ctx.Err() != nil {
 			err = context.Cause(ctx)
 		}
-		j.abort()
+		if j.Mounts != nil { // a launcher may not pass on the end of input, by which abort ends the daemons
+			_, _ = j.Stop() // nothing has been written
+		} else {
+			j.abort()
+		}
 		if exit.Code(err) == exit.Data { // nothing has been written yet
 			err = exit.Errorf(exit.Unable, "the job did not start: %w", err)
 		}
@@ -108,10 +114,13 @@ func (j *Job) completePlan() (err error) {
 			return err
 		}
 	}
-	allocation := "local"
+	if p.Nodes == 0 && p.LocalNodes == 0 {
+		j.allocation = site.FindAllocation(os.Getenv)
+	}
+	id := "local"
 	switch {
 	case j.launcher != nil:
-		p.Nodes, allocation = j.launcher.Nodes, cmp.Or(j.launcher.Job, allocation)
+		p.Nodes, id = j.launcher.Nodes, cmp.Or(j.launcher.Job, id)
 	case p.LocalNodes > 0 && p.Launcher != "":
 		return exit.Errorf(exit.Usage, "--local-nodes starts its daemons itself: leave out that or --launcher")
 	case p.Nodes > 1 && p.Nodes != p.LocalNodes:
@@ -120,7 +129,7 @@ func (j *Job) completePlan() (err error) {
 		p.Nodes = max(p.LocalNodes, 1)
 	}
 	// The suffix lets two runs share an allocation.
-	p.Job = cmp.Or(p.Job, allocation+"-"+j.run)
+	p.Job = cmp.Or(p.Job, id+"-"+j.run)
 
 	if err := mounts.Uncover("the backing directory", mounts.ForNode(p.Backing, 0), p.Log); err != nil {
 		return err
@@ -171,12 +180,20 @@ func (j *Job) connect(ctx context.Context) error {
 		return err
 	}
 	self, _ := os.Executable()
-	hosts, err := j.daemons.Connect(ctx, p.PeerTimeout, self == p.Binary, p.Log)
+	places, err := j.daemons.Connect(ctx, p.PeerTimeout, self == p.Binary, p.Log)
 	if err != nil {
 		return err
 	}
-	for node := range hosts {
+	var hosts, names []string
+	loopback := true
+	for node, place := range places {
 		j.Mounts = append(j.Mounts, mounts.ForNode(p.Mountpoint, node))
+		hosts, names = append(hosts, place.Host), append(names, place.Name)
+		addr, _ := netip.ParseAddrPort(place.Addr)
+		loopback = loopback && addr.Addr().IsLoopback()
+	}
+	if err := j.allocation.Check(names, loopback); err != nil {
+		return err
 	}
 	if j.Dir = j.Mounts[max(slices.Index(hosts, site.Hostname()), 0)]; p.LocalNodes > 0 && filepath.Base(p.Mountpoint) == mounts.NodeMark {
 		j.Dir = filepath.Dir(j.Dir)

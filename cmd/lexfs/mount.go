@@ -77,9 +77,8 @@ func identify(c *daemon.Config, given func(flag string) bool, nodelist string) e
 		id = site.Identity{Job: os.Getenv("SLURM_JOB_ID"), Node: -1}
 	}
 	if given("nodelist") {
-		host, _ := os.Hostname() // an empty name is in no list
 		var err error
-		id.Node, id.Nodes, err = site.FromNodelist(nodelist, cmp.Or(os.Getenv("SLURMD_NODENAME"), host))
+		id.Node, id.Nodes, err = site.FromNodelist(nodelist, site.NodeName())
 		if err != nil {
 			return exit.Errorf(exit.Usage, "--nodelist: %w", err)
 		}

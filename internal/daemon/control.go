@@ -85,10 +85,10 @@ func (d *Daemon) serveJob() {
 	e := d.wire
 	methodStatus.Serve(e, func(int, none) (report.Node, error) { return d.Status(), nil })
 	methodFailures.Serve(e, func(int, none) (problems, error) { return d.knownProblems(), nil })
-	methodReady.Serve(e, func(int, none) (string, error) {
+	methodReady.Serve(e, func(int, none) (Placement, error) {
 		err := d.ready.wait()
 		d.reported.Store(err != nil)
-		return site.Hostname(), err
+		return Placement{Host: site.Hostname(), Name: site.NodeName(), Addr: e.Addr()}, err
 	})
 	methodSync.Serve(e, func(int, none) (problems, error) { return d.sync(), nil })
 	methodSignal.Serve(e, func(int, none) (none, error) { d.syncOnSignal(); return none{}, nil })
@@ -98,9 +98,13 @@ func (d *Daemon) serveJob() {
 		d.reported.Store(from == wire.Supervisor || d.cfg.Node != 0)
 		d.leaving.fire("the job has ended")
 		d.released.fire(none{})
+		if from != wire.Supervisor {
+			d.heard.fire(none{})
+		}
 		v := d.stored.wait()
 		return leaveReply{d.Status(), v}, nil
 	})
+	methodExit.Serve(e, func(int, none) (none, error) { d.heard.fire(none{}); return none{}, nil })
 }
 
 // gatherStatus leaves out the nodes that are dead.

@@ -41,7 +41,7 @@ type Daemon struct {
 	files, top *backing.Dir // the backing, and where the state is
 	attempt    *state.Attempt
 	journal    *state.Journal
-	damage     state.Damage
+	hello      hello
 	wire       *wire.Endpoint
 	addresses  *addressBook
 	barrier    *barrier
@@ -57,6 +57,7 @@ type Daemon struct {
 	released  event[none]         // the supervisor no longer needs it
 	departed  event[barrierReply] // its mount is gone and its own data is stored
 	stored    event[problems]     // the whole job's data is stored
+	heard     event[none]         // the supervisor has this node's last figures, or will never ask for them
 	gone      event[none]         // its state is cleared up
 
 	signals  signalState
@@ -169,7 +170,7 @@ func (d *Daemon) assemble() (err error) {
 	if d.journal, err = d.attempt.OpenJournal(d.files, c.Node); err != nil {
 		return stateError(err)
 	}
-	d.journal.Inherit(d.damage)
+	d.journal.Inherit(d.hello.Damage)
 	background := c.Drain == "background"
 	d.node, err = shuffle.New(shuffle.Config{
 		Node: c.Node, Nodes: c.Nodes, Wire: d.wire, Backing: d.files, Journal: d.journal, Memory: c.Memory, Extent: c.Extent,

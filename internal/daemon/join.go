@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/report"
 	"github.com/lexfs/lexfs/internal/site"
 	"github.com/lexfs/lexfs/internal/state"
 	"github.com/lexfs/lexfs/internal/version"
@@ -31,6 +32,12 @@ const (
 	slowJoin = 5 * time.Second
 )
 
+// hello is node 0's answer to a daemon's first call.
+type hello struct {
+	Damage state.Damage
+	Probes []state.Probe
+}
+
 // join returns when every node has an engine that is ready for calls, and this node knows their addresses.
 func (d *Daemon) join(ctx context.Context) error {
 	c := &d.cfg
@@ -38,10 +45,16 @@ func (d *Daemon) join(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	me := joinRequest{Host: site.NodeName(), MountTable: site.MountTable(), Mountpoint: c.Mountpoint}
 	if c.Node == 0 {
-		err = d.lead(listen)
-	} else {
-		err = d.follow(ctx, listen)
+		var removeProbes func()
+		if removeProbes, err = d.lead(listen); removeProbes != nil {
+			defer removeProbes()
+		}
+	} else if err = d.follow(ctx, listen); err == nil {
+		if objection := d.checkProbes(ctx); objection != nil {
+			me.Objection = objection.Error()
+		}
 	}
 	if err != nil {
 		return err
@@ -54,7 +67,7 @@ func (d *Daemon) join(ctx context.Context) error {
 		defer time.AfterFunc(c.JoinTimeout, func() { d.addresses.abandon(d.neverCame) }).Stop()
 		defer time.AfterFunc(slowJoin, func() {
 			if missing := d.addresses.awaited(); len(missing) > 0 {
-				c.Log.Info().Msg("waiting for " + nodeList(missing))
+				c.Log.Info().Msg("waiting for " + report.NodeList(missing))
 			}
 		}).Stop()
 		d.wire.OnDead(func(node int) {
@@ -62,11 +75,14 @@ func (d *Daemon) join(ctx context.Context) error {
 		})
 	}
 	stop := context.AfterFunc(ctx, giveUp)
-	addrs, err := methodJoin.Call(d.wire, 0, d.wire.Addr())
+	me.Addr = d.wire.Addr()
+	addrs, err := methodJoin.Call(d.wire, 0, me)
 	if !stop() && c.Node != 0 {
 		err = context.Cause(ctx)
 	}
 	if err != nil {
+		// Node 0 prints its reason once for the whole job.
+		d.reported.Store(c.Run != "" && c.Node != 0 && ctx.Err() == nil && !errors.Is(err, wire.ErrDead))
 		return exit.Errorf(exit.Unable, "job %s did not start: %w", c.Job, err)
 	}
 	for node, addr := range addrs {
@@ -77,7 +93,7 @@ func (d *Daemon) join(ctx context.Context) error {
 
 func (d *Daemon) neverCame(missing []int) error {
 	return fmt.Errorf("%s of %d never came within %v; check that each has a daemon with this --job, sees %s and can reach %s, or raise --join-timeout",
-		nodeList(missing), d.cfg.Nodes, d.cfg.JoinTimeout, d.top.Path(), d.wire.Addr())
+		report.NodeList(missing), d.cfg.Nodes, d.cfg.JoinTimeout, d.top.Path(), d.wire.Addr())
 }
 
 func (d *Daemon) listenAddr() (string, error) {
@@ -100,38 +116,41 @@ func (d *Daemon) listen(addr string, secret []byte) (err error) {
 	if err != nil {
 		return exit.Errorf(exit.Unable, "node %d cannot listen for its peers: %w; choose another --listen or --interface", c.Node, err)
 	}
-	methodHello.Serve(d.wire, func(int, none) (state.Damage, error) { return d.damage, nil })
-	methodJoin.Serve(d.wire, func(from int, addr string) ([]string, error) {
-		d.wire.SetPeer(from, addr)
-		d.addresses.enter(from, addr)
+	methodHello.Serve(d.wire, func(int, none) (hello, error) { return d.hello, nil })
+	methodJoin.Serve(d.wire, func(from int, req joinRequest) ([]string, error) {
+		d.wire.SetPeer(from, req.Addr)
+		d.addresses.enter(from, req)
 		return d.addresses.wait()
 	})
 	return nil
 }
 
 // lead is node 0's part of joining: it starts an attempt and publishes the rendezvous.
-func (d *Daemon) lead(listen string) (err error) {
+func (d *Daemon) lead(listen string) (removeProbes func(), err error) {
 	c := &d.cfg
 	if err := d.retireOldAttempts(); err != nil {
-		return err
+		return nil, err
 	}
 	d.readOtherJobs()
 	secret := make([]byte, 32)
 	rand.Read(secret)
 	if err := d.listen(listen, secret); err != nil {
-		return err
+		return nil, err
 	}
 	if d.attempt, err = state.Begin(d.top, c.Job); err != nil {
-		return stateError(err)
+		return nil, stateError(err)
 	}
 	if err := d.assemble(); err != nil {
-		return err
+		return nil, err
 	}
 	r := state.Rendezvous{Nodes: c.Nodes, Terms: c.sharedSettings(), Run: c.Run, Addr: d.wire.Addr(), Secret: secret}
-	if err := d.attempt.Publish(r); err != nil {
-		return stateError(err)
+	if removeProbes, err = d.makeProbes(); err == nil {
+		err = d.attempt.Publish(r)
 	}
-	return nil
+	if err != nil {
+		err = stateError(err)
+	}
+	return removeProbes, err
 }
 
 // retireOldAttempts withdraws the rendezvous of this job's dead attempts, and refuses to start beside a live one.
@@ -162,12 +181,12 @@ func (d *Daemon) readOtherJobs() {
 	if len(ev.Running) > 0 {
 		log.Warn().Strs("jobs", ev.Running).Msg("other jobs seem to be using this directory; two jobs must not write to the same file")
 	}
-	d.damage = ev.Damage()
+	d.hello.Damage = ev.Damage()
 	if slices.ContainsFunc(ev.Records, func(r state.Record) bool { return !r.Live }) {
 		log.Warn().Msg("an earlier job left files here that may be incomplete; `lexfs check` names them")
 	}
 	room := maxDamage
-	maps.DeleteFunc(d.damage, func(_ uint64, marks []string) bool { room -= len(marks); return room < 0 })
+	maps.DeleteFunc(d.hello.Damage, func(_ uint64, marks []string) bool { room -= len(marks); return room < 0 })
 }
 
 // follow is the other nodes' part. The rendezvous that they find first may be that of a dead attempt.
@@ -201,7 +220,7 @@ func (d *Daemon) follow(ctx context.Context, listen string) error {
 func (d *Daemon) greet(ctx context.Context, o *openAttempt, listen string) (accepted bool, err error) {
 	c := &d.cfg
 	c.Log.Debug().Str("attempt", o.Name).Str("leader", o.Addr).Msg("found a rendezvous")
-	var damage state.Damage
+	var answer hello
 	greeted := make(chan error, 1)
 	refusal := disagreement(c, o.Terms)
 	if refusal == nil {
@@ -211,7 +230,7 @@ func (d *Daemon) greet(ctx context.Context, o *openAttempt, listen string) (acce
 		d.wire.SetPeer(0, o.Addr)
 		go func(e *wire.Endpoint) {
 			var err error
-			damage, err = methodHello.Call(e, 0, none{})
+			answer, err = methodHello.Call(e, 0, none{})
 			greeted <- err
 		}(d.wire)
 	}
@@ -220,7 +239,7 @@ func (d *Daemon) greet(ctx context.Context, o *openAttempt, listen string) (acce
 		select {
 		case err := <-greeted:
 			if err == nil {
-				d.damage = damage
+				d.hello = answer
 				return true, nil
 			}
 			refusal = exit.Errorf(exit.Unable, "node %d cannot join job %s at %s: %w; %s", c.Node, c.Job, o.Addr, err, adviceOn(err))

@@ -7,8 +7,13 @@ import (
 	"github.com/lexfs/lexfs/internal/state"
 )
 
-// replyGrace lets `lexfs unmount` read its answer before the daemon exits.
-const replyGrace = 5 * time.Second
+const (
+	// replyGrace lets `lexfs unmount` read its answer before the daemon exits.
+	replyGrace = 5 * time.Second
+
+	// supervisorGrace is the same for `lexfs run`, which may be stopped, or may die unnoticed.
+	supervisorGrace = time.Minute
+)
 
 // leave takes this node out of the job. It returns when all have left, with the same problems on each.
 func (d *Daemon) leave() problems {
@@ -18,7 +23,8 @@ func (d *Daemon) leave() problems {
 	own := d.depart()
 
 	// Under a supervisor the job ends with the command, whatever that has unmounted.
-	if c.Run != "" && d.ready.wait() == nil {
+	supervised := c.Run != "" && d.ready.wait() == nil
+	if supervised {
 		d.departed.fire(barrierReply{Problems: own})
 		d.released.wait()
 	}
@@ -45,6 +51,12 @@ func (d *Daemon) leave() problems {
 	d.gone.fire(none{})
 	if server := d.server.Load(); server != nil {
 		server.AwaitControl(replyGrace)
+	}
+	if supervised {
+		select {
+		case <-d.heard.done():
+		case <-time.After(supervisorGrace):
+		}
 	}
 	return p.Problems
 }

@@ -2,22 +2,22 @@ package daemon
 
 import (
 	"github.com/lexfs/lexfs/internal/report"
-	"github.com/lexfs/lexfs/internal/state"
 	"github.com/lexfs/lexfs/internal/wire"
 )
 
 type none = wire.None
 
 var (
-	methodHello    = wire.NewMethod[none, state.Damage]("job.hello")
-	methodJoin     = wire.NewMethod[string, []string]("job.join")
+	methodHello    = wire.NewMethod[none, hello]("job.hello")
+	methodJoin     = wire.NewMethod[joinRequest, []string]("job.join")
 	methodArrive   = wire.NewMethod[barrierRequest, barrierReply]("job.arrive")
 	methodStatus   = wire.NewMethod[none, report.Node]("job.status")
 	methodFailures = wire.NewMethod[none, problems]("job.failures")
-	methodReady    = wire.NewMethod[none, string]("job.ready")
+	methodReady    = wire.NewMethod[none, Placement]("job.ready")
 	methodSync     = wire.NewMethod[none, problems]("job.sync")
 	methodSignal   = wire.NewMethod[none, none]("job.signal")
 	methodEnded    = wire.NewMethod[none, bool]("job.ended")
 	methodForgive  = wire.NewMethod[none, none]("job.forgive")
 	methodLeave    = wire.NewMethod[none, leaveReply]("job.leave")
+	methodExit     = wire.NewMethod[none, none]("job.exit")
 )

@@ -72,7 +72,7 @@ func (v *problems) merge(o problems) {
 func (v *problems) String() string {
 	var b strings.Builder
 	if len(v.Dead) > 0 {
-		fmt.Fprintf(&b, "\n  %s died or could not be reached", nodeList(v.Dead))
+		fmt.Fprintf(&b, "\n  %s died or could not be reached", report.NodeList(v.Dead))
 	}
 	for _, f := range v.Failures {
 		if f.Path != "" {

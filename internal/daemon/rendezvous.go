@@ -98,23 +98,3 @@ func disagreement(c *Config, theirs map[string]string) error {
 	return exit.Errorf(exit.Usage, "node %d differs from node 0 of job %s: %s; start all daemons alike",
 		c.Node, c.Job, strings.Join(differences, ", "))
 }
-
-// nodeList writes ascending numbers as "node 3" or "nodes 1-4, 7".
-func nodeList(nodes []int) string {
-	var spans []string
-	for i := 0; i < len(nodes); i++ {
-		first := i
-		for i+1 < len(nodes) && nodes[i+1] == nodes[i]+1 {
-			i++
-		}
-		if span := fmt.Sprint(nodes[first]); first == i {
-			spans = append(spans, span)
-		} else {
-			spans = append(spans, fmt.Sprintf("%s-%d", span, nodes[i]))
-		}
-	}
-	if len(nodes) == 1 {
-		return "node " + spans[0]
-	}
-	return "nodes " + strings.Join(spans, ", ")
-}

@@ -116,4 +116,5 @@ func (d *Daemon) watchSupervisor(input io.Reader, giveUp context.CancelCauseFunc
 		askAll(d.wire, d.cfg.Nodes, methodLeave, none{})
 	}
 	d.released.fire(none{})
+	d.heard.fire(none{})
 }

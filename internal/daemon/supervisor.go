@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -21,6 +22,13 @@ type Supervisor struct {
 	wire *wire.Endpoint
 }
 
+// Placement says where a daemon runs.
+type Placement struct {
+	Host string // as the kernel has it
+	Name string // as the scheduler has it
+	Addr string
+}
+
 // FindJob waits until node 0 of the daemons that were started with this --job and --run has published its
 // address in top.
 func FindJob(ctx context.Context, top *backing.Dir, job, run string) (*Supervisor, error) {
@@ -31,9 +39,9 @@ func FindJob(ctx context.Context, top *backing.Dir, job, run string) (*Superviso
 	return &Supervisor{job: o}, nil
 }
 
-// Connect waits until every node has mounted, and returns their host names. If the daemons are meant to be
+// Connect waits until every node has mounted, and returns where the daemons are. If the daemons are meant to be
 // this very program, it refuses another version.
-func (s *Supervisor) Connect(ctx context.Context, peerTimeout time.Duration, sameProgram bool, log zerolog.Logger) (hosts []string, err error) {
+func (s *Supervisor) Connect(ctx context.Context, peerTimeout time.Duration, sameProgram bool, log zerolog.Logger) (places []Placement, err error) {
 	o := s.job
 	release := o.Terms[settingVersion]
 	if sameProgram {
@@ -49,15 +57,15 @@ func (s *Supervisor) Connect(ctx context.Context, peerTimeout time.Duration, sam
 	s.wire.Leaving() // this silences its log of deaths: the daemons log them, and Stop names them
 	s.wire.SetPeer(0, o.Addr)
 	stop := context.AfterFunc(ctx, func() { _ = s.wire.Close() })
-	addrs, err := methodJoin.Call(s.wire, 0, "")
+	addrs, err := methodJoin.Call(s.wire, 0, joinRequest{})
 	for node, addr := range addrs {
 		s.wire.SetPeer(node, addr)
 	}
-	hosts, errs := askAll(s.wire, len(addrs), methodReady, none{})
+	places, errs := askAll(s.wire, len(addrs), methodReady, none{})
 	if !stop() {
 		return nil, context.Cause(ctx)
 	}
-	return hosts, cmp.Or(append([]error{err}, errs...)...)
+	return places, cmp.Or(append([]error{err}, errs...)...)
 }
 
 // OnDead watches every daemon, and calls f for each one that dies or stops answering.
@@ -91,7 +99,16 @@ func (s *Supervisor) Stop(succeeded, signalled bool) (statuses []report.Node, de
 	if succeeded && (signalled || slices.Contains(gotSignal, true)) {
 		askAll(s.wire, nodes, methodForgive, none{}) // failing leaves the files suspect
 	}
-	replies, errs := askAll(s.wire, nodes, methodLeave, none{})
+	replies, errs := make([]leaveReply, nodes), make([]error, nodes)
+	var calls sync.WaitGroup
+	for node := range nodes {
+		calls.Go(func() {
+			replies[node], errs[node] = methodLeave.Call(s.wire, node, none{})
+			// A daemon stays until it is told that its reply has arrived, and may exit before it answers this.
+			_, _ = methodExit.Call(s.wire, node, none{})
+		})
+	}
+	calls.Wait()
 	var v problems
 	for node, reply := range replies {
 		if errs[node] == nil {

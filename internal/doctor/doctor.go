@@ -5,9 +5,7 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"os/exec"
 	"strings"
-	"time"
 
 	"github.com/lexfs/lexfs/internal/daemon"
 	"github.com/lexfs/lexfs/internal/site"
@@ -89,16 +87,6 @@ func (e *exam) fail(found, advice string) {
 
 // several reports whether the job is known to span more than this machine.
 func (e *exam) several() bool { return e.launcher != nil && e.launcher.Nodes != 1 }
-
-// query asks a scheduler's command, which hangs when its controller is down.
-func query(ctx context.Context, program string, args ...string) (string, error) {
-	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
-	defer cancel()
-	cmd := exec.CommandContext(ctx, program, args...)
-	cmd.WaitDelay = time.Second
-	out, err := cmd.Output()
-	return strings.TrimSpace(string(out)), err
-}
 
 // setting finds the value of key in lines of "key SEPARATOR value".
 func setting(text, key, separator string) string {

@@ -1,13 +1,11 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
-	"os/exec"
-	"path/filepath"
 	"regexp"
-	"slices"
 	"strings"
 
 	"github.com/lexfs/lexfs/internal/site"
@@ -33,11 +31,11 @@ func (e *exam) scheduler(context.Context) {
 
 var allowsOther = regexp.MustCompile(`(?m)^\s*user_allow_other`)
 
-func (e *exam) slurm(ctx context.Context) {
-	if !hasSlurm() {
+func (e *exam) slurm(context.Context) {
+	config, err := site.SlurmConfig()
+	if config == nil {
 		return
 	}
-	config, err := query(ctx, "scontrol", "show", "config")
 	if err != nil {
 		e.warn("scontrol show config failed: "+err.Error(), "Run it yourself; jobs that use --comment=lexfs: need Alloc among its PrologFlags")
 		return
@@ -46,33 +44,15 @@ func (e *exam) slurm(ctx context.Context) {
 	e.judgeSlurm(config, err == nil, allowsOther.MatchString(contents("/etc/fuse.conf")))
 }
 
-// hasSlurm leaves out a distribution's Slurm that was never set up, whose
-// commands would search the DNS for a controller.
-func hasSlurm() bool {
-	path, err := exec.LookPath("scontrol")
-	if err != nil {
-		return false
+// judgeSlurm allows for a site that installed the package, and may call lexfs's prolog from its own.
+func (e *exam) judgeSlurm(config site.SlurmSettings, installed, allowRoot bool) {
+	if config.Before(20, 11) {
+		e.warn("Slurm "+config["SLURM_VERSION"]+" has no srun --overlap",
+			"Give --launcher 'srun -N {nodes} -n {nodes} --ntasks-per-node=1 --mem=0 --kill-on-bad-exit=0 --no-kill --wait=0'")
 	}
-	packaged := slices.Contains([]string{"/usr/bin", "/bin"}, filepath.Dir(path))
-	return !packaged || os.Getenv("SLURM_CONF") != "" || os.Getenv("SLURM_CONF_SERVER") != "" ||
-		slices.ContainsFunc([]string{"/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf", "/etc"}, func(dir string) bool {
-			_, err := os.Stat(filepath.Join(dir, "slurm.conf"))
-			return err == nil
-		})
-}
-
-// judgeSlurm reads the output of scontrol show config. A site that installed the
-// package may call lexfs's prolog from its own.
-func (e *exam) judgeSlurm(config string, installed, allowRoot bool) {
-	get := func(key string) string { return setting(config, key, "=") }
-	var year, month int
-	if _, err := fmt.Sscanf(get("SLURM_VERSION"), "%d.%d", &year, &month); err == nil && year*100+month < 2011 {
-		e.warn("Slurm "+get("SLURM_VERSION")+" has no srun --overlap",
-			"Give --launcher 'srun -N {nodes} -n {nodes} --ntasks-per-node=1 --mem=0'")
-	}
-	prolog := get("Prolog") + get("Prolog[0]") + get("Prolog[1]")
+	prolog := config["Prolog"] + config["Prolog[0]"] + config["Prolog[1]"]
 	inUse := strings.Contains(prolog, "lexfs") || installed && prolog != "" && prolog != "(null)"
-	switch alloc := strings.Contains(strings.ToLower(get("PrologFlags")), "alloc"); {
+	switch alloc := strings.Contains(strings.ToLower(config["PrologFlags"]), "alloc"); {
 	case alloc:
 		e.ok("PrologFlags=Alloc is set, as --comment=lexfs: needs")
 	case inUse:
@@ -85,12 +65,13 @@ func (e *exam) judgeSlurm(config string, installed, allowRoot bool) {
 		e.warn("Slurm cannot start tasks or open their output inside the prolog's mount",
 			"Ask the administrators to add user_allow_other to /etc/fuse.conf, or use lexfs run")
 	}
-	if inUse && strings.Contains(get("JobContainerType"), "tmpfs") {
-		e.warn("job_container/tmpfs may hide the prolog's mount from the job",
-			"Ask the administrators for Shared=true in job_container.conf, or use lexfs run")
+	// Slurm 25.11 renamed the setting.
+	if plugin := cmp.Or(config["NamespaceType"], config["JobContainerType"]); inUse && (strings.HasSuffix(plugin, "tmpfs") || strings.HasSuffix(plugin, "linux")) {
+		e.warn(plugin+" may hide the prolog's mount from the job",
+			"Ask the administrators for Shared=true in that plugin's configuration, or use lexfs run")
 	}
 	var grace int
-	if _, err := fmt.Sscanf(get("KillWait"), "%d", &grace); err == nil && grace < 30 {
+	if _, err := fmt.Sscanf(config["KillWait"], "%d", &grace); err == nil && grace < 30 {
 		e.warn(fmt.Sprintf("KillWait leaves daemons %d s to store their data at the time limit", grace),
 			"Have the application stop earlier, with sbatch --signal=USR1@120")
 	}

@@ -2,6 +2,7 @@ package report
 
 import (
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -53,4 +54,24 @@ func rate(bytes int64, d time.Duration) string {
 		return "- MB/s"
 	}
 	return fmt.Sprintf("%.1f MB/s", float64(bytes)/1e6/d.Seconds())
+}
+
+// NodeList writes ascending numbers as "node 3" or "nodes 1-4, 7".
+func NodeList(nodes []int) string {
+	var spans []string
+	for i := 0; i < len(nodes); i++ {
+		first := i
+		for i+1 < len(nodes) && nodes[i+1] == nodes[i]+1 {
+			i++
+		}
+		if span := fmt.Sprint(nodes[first]); first == i {
+			spans = append(spans, span)
+		} else {
+			spans = append(spans, fmt.Sprintf("%s-%d", span, nodes[i]))
+		}
+	}
+	if len(nodes) == 1 {
+		return "node " + spans[0]
+	}
+	return "nodes " + strings.Join(spans, ", ")
 }

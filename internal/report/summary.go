@@ -19,7 +19,11 @@ const (
 // Summary writes the end of a run: a line for each large file, where its time
 // went, and what would make the next run faster.
 func Summary(w io.Writer, nodes []Node) {
-	files := slices.DeleteFunc(sumFiles(nodes), func(f File) bool { return max(f.BytesIn, f.BytesRead) < largeFile })
+	job := Sum(nodes)
+	if len(job.Missing) > 0 {
+		fmt.Fprintf(w, "lexfs: the last figures of %s are missing, so the counts here are too low\n", NodeList(job.Missing))
+	}
+	files := slices.DeleteFunc(job.Files, func(f File) bool { return max(f.BytesIn, f.BytesRead) < largeFile })
 	for _, f := range files {
 		fmt.Fprintf(w, "lexfs: %s\nlexfs:   time in calls: %s\n", f.line(), stages(f.Counters))
 	}

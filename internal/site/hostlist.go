@@ -128,16 +128,23 @@ func expandRanges(ranges string) ([]string, error) {
 	return numbers, nil
 }
 
-// countHosts counts the hosts of a PBS node file, which has a line per rank.
-func countHosts(nodeFile string) (int, error) {
+// readHosts lists each host of a node file once. Such a file has a line for each rank or each host, which
+// begins with the host's name.
+func readHosts(nodeFile string) ([]string, error) {
 	text, err := os.ReadFile(nodeFile)
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
-	hosts := strings.Fields(string(text))
+	var hosts []string
+	for line := range strings.Lines(string(text)) {
+		if words := strings.Fields(line); len(words) > 0 {
+			hosts = append(hosts, words[0])
+		}
+	}
 	if len(hosts) == 0 {
-		return 0, fmt.Errorf("%s is empty", nodeFile)
+		return nil, fmt.Errorf("%s is empty", nodeFile)
 	}
-	slices.Sort(hosts)
-	return len(slices.Compact(hosts)), nil
+	return distinct(hosts), nil
 }
+
+func distinct(hosts []string) []string { return slices.Compact(slices.Sorted(slices.Values(hosts))) }

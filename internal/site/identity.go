@@ -85,11 +85,11 @@ func (e environment) slurmSetPMI() bool {
 // pbsNodes is empty where the node file cannot be read: PBS may write it on
 // the first node only.
 func (e environment) pbsNodes() string {
-	n, err := countHosts(e.first("PBS_NODEFILE"))
+	hosts, err := readHosts(e.first("PBS_NODEFILE"))
 	if err != nil {
 		return ""
 	}
-	return strconv.Itoa(n)
+	return strconv.Itoa(len(hosts))
 }
 
 func number(text string, otherwise int) int {
@@ -117,4 +117,15 @@ func jobName(id string) string {
 func Hostname() string {
 	name, _ := os.Hostname()
 	return name
+}
+
+// NodeName is the scheduler's name for this machine, which under Slurm need not be its host name.
+func NodeName() string { return cmp.Or(os.Getenv("SLURMD_NODENAME"), Hostname()) }
+
+// MountTable is the same for two processes only if they see the same mounts. Containers and cloned machines
+// may share a host name.
+func MountTable() string {
+	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	namespace, _ := os.Readlink("/proc/self/ns/mnt")
+	return Hostname() + " " + strings.TrimSpace(string(boot)) + " " + namespace
 }

@@ -1,7 +1,6 @@
 package site
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"os/exec"
@@ -37,10 +36,17 @@ func Detect(getenv func(string) string, custom string, nodes, cpus int) (*Launch
 	switch {
 	case strings.TrimSpace(custom) != "":
 		err = l.custom(env, custom, cpus)
-	case env.has("FLUX_URI", "FLUX_ENCLOSING_ID", "FLUX_JOB_ID"): // first, as Flux runs inside Slurm jobs
+	case env.inFlux(): // first, as Flux runs inside Slurm jobs
 		err = l.flux(env)
-	case env.has("SLURM_JOB_ID", "SLURM_JOBID"):
+	case env.inSlurm():
 		hidden = slices.Concat(hidden, slurmTaskShape)
+		for _, suffix := range env.slurmComponents() {
+			for _, name := range slurmTaskShape {
+				if suffix != "" {
+					hidden = append(hidden, name+suffix)
+				}
+			}
+		}
 		err = l.slurm(env, cpus)
 	case env.has("PBS_JOBID", "PBS_NODEFILE"):
 		err = l.pbs(env, cpus)
@@ -60,12 +66,15 @@ var inheritedRanks = []string{
 	"OMPI_COMM_WORLD_RANK", "PALS_NODEID", "PALS_RANKID", "FLUX_TASK_RANK", "MPI_LOCALRANKID", "PMI_RANK", "PMI_ID", "SLURM_NODEID",
 }
 
+// ownPlacement makes Intel's mpiexec obey -ppn. It would otherwise fill the first node's slots first.
+const ownPlacement = "I_MPI_JOB_RESPECT_PROCESS_PLACEMENT=0"
+
 // custom leaves the user's command to the shell, for its quoting. The daemon's
 // own arguments are never parsed.
 func (l *Launcher) custom(env environment, command string, cpus int) error {
 	l.Name = strings.Fields(command)[0]
 	if strings.Contains(command, "{nodes}") && l.Nodes == 0 {
-		l.Nodes = cmp.Or(env.slurmNodes(), number(env.pbsNodes(), 0), number(env.first("FLUX_JOB_NNODES"), 0))
+		l.Nodes = FindAllocation(env).Nodes
 		if l.Nodes == 0 {
 			return exit.Errorf(exit.Usage, "--launcher has {nodes}, but no scheduler says how many there are: give --nodes")
 		}
@@ -74,69 +83,30 @@ func (l *Launcher) custom(env environment, command string, cpus int) error {
 		return exit.Errorf(exit.Usage, "--launcher has {cpus}: give --cpus too")
 	}
 	command = strings.NewReplacer("{nodes}", strconv.Itoa(l.Nodes), "{cpus}", strconv.Itoa(cpus)).Replace(command)
-	l.prefix = []string{"/bin/sh", "-c", "exec env " + strings.TrimSpace(command) + ` "$@"`, "--launcher"}
+	l.prefix = []string{"/bin/sh", "-c", "exec env " + ownPlacement + " " + strings.TrimSpace(command) + ` "$@"`, "--launcher"}
 	return nil
-}
-
-func (e environment) slurmNodes() int {
-	if n := number(e.first("SLURM_JOB_NUM_NODES", "SLURM_NNODES"), 0); n > 0 {
-		return n
-	}
-	hosts, _ := expandHosts(e.first("SLURM_JOB_NODELIST", "SLURM_NODELIST"))
-	return len(hosts)
-}
-
-// slurmTaskShape is what sbatch exports of the application's tasks. srun would
-// apply it to the daemons, or refuse it beside their options.
-var slurmTaskShape = []string{
-	"SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_CPUS_PER_GPU",
-	"SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU", "SLURM_NTASKS_PER_TRES", "SLURM_NTASKS_PER_SOCKET",
-	"SLURM_NTASKS_PER_CORE", "SLURM_DISTRIBUTION", "SLURM_HOSTFILE", "SLURM_HINT", "SLURM_EXACT",
-	"SLURM_EXCLUSIVE", "SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU", "SLURM_LABELIO",
-}
-
-func (l *Launcher) slurm(env environment, cpus int) error {
-	l.Name = "Slurm"
-	if number(env.first("SLURM_STEP_NUM_TASKS"), 0) > 1 {
-		return exit.Errorf(exit.Usage, "lexfs was started by srun, once per task: write `lexfs run BACKING -- srun CMD` instead")
-	}
-	if l.Nodes = cmp.Or(l.Nodes, env.slurmNodes()); l.Nodes == 0 {
-		return exit.Errorf(exit.Unable, "Slurm job %s has neither SLURM_JOB_NUM_NODES nor SLURM_JOB_NODELIST: give --nodes", l.Job)
-	}
-	cores := "--whole"
-	if cpus > 0 {
-		cores = fmt.Sprintf("--cpus-per-task=%d", cpus)
-	}
-	l.prefix = []string{"srun", "--overlap", "--job-name=lexfs",
-		fmt.Sprintf("--nodes=%d", l.Nodes), fmt.Sprintf("--ntasks=%d", l.Nodes), "--ntasks-per-node=1",
-		cores, "--cpu-bind=none", "--mem=0", "--mpi=none", "--export=ALL",
-		// The other daemons must outlive a failed one, to store what they hold.
-		"--kill-on-bad-exit=0", "--no-kill", "--wait=0"}
-	if l.Nodes < env.slurmNodes() { // left to itself, Slurm would give each step other nodes
-		l.prefix = append(l.prefix, "--relative=0")
-	}
-	return l.need("srun")
 }
 
 func (l *Launcher) pbs(env environment, cpus int) error {
 	l.Name = "PBS"
 	nodeFile := env.first("PBS_NODEFILE")
 	if l.Nodes == 0 {
-		var err error
-		if l.Nodes, err = countHosts(nodeFile); err != nil {
+		hosts, err := readHosts(nodeFile)
+		if l.Nodes = len(hosts); err != nil {
 			return exit.Errorf(exit.Unable, "cannot count the nodes in $PBS_NODEFILE (%v): give --nodes", err)
 		}
 	}
 	if err := l.need("mpiexec"); err != nil {
 		return err
 	}
-	l.prefix = []string{"mpiexec", "-n", strconv.Itoa(l.Nodes)}
+	// Each launcher is told to let the other daemons outlive a failed one, so that they store what they hold.
+	l.prefix = []string{"env", ownPlacement, "mpiexec", "-n", strconv.Itoa(l.Nodes)}
 	path, _ := exec.LookPath("mpiexec")
 	banner, _ := ask("mpiexec", "--version")
 	var options []string
 	switch banner = strings.ToLower(banner); {
 	case strings.Contains(banner, "open mpi"), strings.Contains(banner, "openrte"):
-		options = []string{"--map-by", "ppr:1:node", "--bind-to", "none"}
+		options = []string{"--map-by", "ppr:1:node", "--bind-to", "none", "--enable-recovery"}
 		if nodeFile != "" { // for builds without PBS support
 			options = append(options, "--hostfile", nodeFile)
 		}
@@ -147,8 +117,16 @@ func (l *Launcher) pbs(env environment, cpus int) error {
 		if cpus > 0 {
 			options = []string{"--ppn", "1", "--cpu-bind", "depth", "--depth", strconv.Itoa(cpus)}
 		}
-	default:
+		options = append(options, "--no-abort-on-failure")
+		// Daemons need no Slingshot network id. Old versions have neither the ids nor the option.
+		if help, _ := ask("mpiexec", "--help"); !strings.Contains(help, "--ppn") || strings.Contains(help, "-vni") {
+			options = append(options, "--no-vni")
+		}
+	default: // Intel's among others, whose versions differ in their options
 		options = []string{"-ppn", "1"}
+		if help, _ := ask("mpiexec", "-help"); strings.Contains(help, "-disable-auto-cleanup") {
+			options = append(options, "-disable-auto-cleanup")
+		}
 	}
 	l.prefix = append(l.prefix, options...)
 	return nil
@@ -162,14 +140,21 @@ func (l *Launcher) flux(env environment) error {
 		return err
 	}
 	if l.Nodes == 0 {
-		size, err := ask("flux", "getattr", "size")
-		if l.Nodes = number(size, number(env.first("FLUX_JOB_NNODES"), 0)); l.Nodes == 0 {
-			return exit.Errorf(exit.Unable, "`flux getattr size` gave no node count (%q, %v): give --nodes", size, err)
+		var err error
+		if l.Nodes, err = env.fluxNodes(); l.Nodes == 0 {
+			return exit.Errorf(exit.Unable, "`flux getattr size` gave no node count (%v): give --nodes", err)
 		}
 	}
 	l.prefix = []string{"flux", "exec", "-r", fmt.Sprintf("0-%d", l.Nodes-1), "/bin/sh", "-c",
 		fmt.Sprintf(`export FLUX_TASK_RANK="${FLUX_TASK_RANK:-$(flux getattr rank)}" FLUX_JOB_SIZE=%d; exec "$@"`, l.Nodes), "lexfs"}
 	return nil
+}
+
+func (e environment) inFlux() bool { return e.has("FLUX_URI", "FLUX_ENCLOSING_ID", "FLUX_JOB_ID") }
+
+func (e environment) fluxNodes() (int, error) {
+	size, err := ask("flux", "getattr", "size")
+	return number(size, number(e.first("FLUX_JOB_NNODES"), 0)), err
 }
 
 // without starts a command line that hides those of names that are set.

@@ -24,8 +24,8 @@ type Srun struct {
 // valued are srun's short options that need a value.
 const valued = "ABbCcDdeFGiJLMmNnopqrSTtWwx"
 
-// unlisted are options that srun's help may leave out.
-const unlisted = " --cpu-bind=\n --cpu_bind=\n --mem-bind=\n --hint=\n --network=\n --whole\n --exact\n --overlap\n"
+// unlisted are options that srun's help may leave out, or list without the value that they take.
+const unlisted = " --cpu-bind=\n --cpu_bind=\n --mem-bind=\n --hint=\n --network=\n --container=\n --container-id=\n --whole\n --exact\n --overlap\n"
 
 // Rewrite changes only the steps, or components of a step, that would start in a closed directory.
 func (s Srun) Rewrite(args []string) ([]string, error) {

@@ -10,7 +10,7 @@ func TestSrunRewrite(t *testing.T) {
 		Dir:    "/mount/run",
 		Closed: func(dir string) bool { return strings.HasPrefix(dir, "/mount") },
 		Help: func() string {
-			return "  -n, --ntasks=ntasks  number\n  -l, --label  prepend\n      --exclusive[=user]  alone\n  -D, --chdir=path\n      --multi-prog  if set\n"
+			return "  -n, --ntasks=ntasks  number\n  -l, --label  prepend\n      --exclusive[=user]  alone\n  -D, --chdir=path\n      --multi-prog  if set\n      --container  Path\n"
 		},
 	}
 	const enter = `--chdir=/ /bin/sh -c cd "$0" && exec "$@"`
@@ -23,6 +23,7 @@ func TestSrunRewrite(t *testing.T) {
 		"-D sub a":                       "--job-name=a -D sub @ /mount/run/sub a",
 		"-n1 a : --chdir /home b":        "--job-name=a -n1 @ /mount/run a : --chdir /home b",
 		"-D.. -D/home --multi-prog conf": "-D.. -D/home --multi-prog conf",
+		"--container bundle a":           "--job-name=a --container bundle @ /mount/run a",
 		"--version":                      "--version",
 		"-n":                             "-n",
 		"--plugin a":                     "error: --plugin=VALUE",

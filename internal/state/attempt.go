@@ -140,8 +140,13 @@ func syncNames(dir *backing.Dir) error {
 	return err
 }
 
+// refresh asks the server for a directory's attributes. An NFS client trusts its memory that a name does not
+// exist until it sees that the directory has changed, and left alone it looks only every 30 to 60 s.
+func refresh(dir *backing.Dir) { _, _ = dir.Stat(".") }
+
 // Attempts opens the attempts of a job, newest first. The caller closes them.
 func Attempts(top *backing.Dir, job string) ([]*Attempt, error) {
+	refresh(top)
 	jobDir, err := openPrivate(top, jobPrefix+job)
 	if err != nil {
 		return nil, unlessGone(err)
@@ -209,6 +214,7 @@ func (a *Attempt) Publish(inv Rendezvous) error {
 
 // Rendezvous reports false if the attempt is not, or no longer, open to daemons.
 func (a *Attempt) Rendezvous() (inv Rendezvous, ok bool) {
+	refresh(a.dir)
 	text, err := a.dir.ReadFile(rendezvousName, 64<<10)
 	if err != nil || json.Unmarshal(text, &inv) != nil {
 		return inv, false

@@ -291,3 +291,21 @@ func TestRankIsPeltedWithSignals(t *testing.T) {
 	wantBytes(t, j.Backing+"/f", 1, writes*each)
 	wantNames(t, j.Backing, "f")
 }
+
+func TestTheSummarySaysWhoseFiguresAreMissing(t *testing.T) {
+	t.Parallel()
+	r, run := runRank(t, t.TempDir(), 3, quickDeath)
+	r.store("$LEXFS_DIR/0/f", 1, 1<<20)
+	children, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/children", run.Pid()))
+	for _, list := range children {
+		pids, _ := os.ReadFile(list)
+		for pid := range strings.FieldsSeq(string(pids)) {
+			if args, _ := os.ReadFile("/proc/" + pid + "/cmdline"); strings.Contains(string(args), "--node=2") {
+				n, err := strconv.Atoi(pid)
+				must(t, err, syscall.Kill(n, syscall.SIGKILL))
+			}
+		}
+	}
+	r.exit(0)
+	wantExit(t, run.Wait(), 1, "the last figures of node 2 are missing")
+}

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/jobtest"
 )
 
@@ -62,6 +63,44 @@ func TestLaunchers(t *testing.T) {
 			}
 			holds(t, filepath.Join(dir, "out", "copy"), data)
 			jobtest.WantNames(t, filepath.Join(dir, "out"), "copy")
+		})
+	}
+}
+
+// A node without a daemon would write to the backing directly. The scheduler here names this machine and one
+// more, and the launcher puts every task on this one, as Intel's does when it follows the scheduler's slots.
+func TestNoNodeIsLeftUnmounted(t *testing.T) {
+	t.Parallel()
+	jobtest.NeedFUSE(t)
+	host, err := os.Hostname()
+	must(t, err)
+	const stack = `sh -c 'for rank in $(seq 0 $(($0 - 1))); do PMI_RANK=$rank PMI_SIZE=$0 "$@" & done; wait' `
+	for name, c := range map[string]struct {
+		env   string
+		flags []string
+		want  string // empty if the job must run
+	}{
+		"one mount point":      {"PBS_NODEFILE=nodes", []string{"--launcher", stack + "2"}, "would both mount at"},
+		"mount points apart":   {"PBS_NODEFILE=nodes", []string{"--launcher", stack + "2", "--mountpoint=m{node}"}, "no daemon runs on other"},
+		"too few daemons":      {"PBS_NODEFILE=nodes", []string{"--launcher", stack + "1"}, "no daemon runs on other"},
+		"no launcher is known": {"LSB_MCPU_HOSTS=" + host + " 4 other 4", nil, "no daemon runs on other"},
+		"fewer on purpose":     {"PBS_NODEFILE=nodes", []string{"--launcher", stack + "1", "--nodes=1"}, ""},
+	} {
+		t.Run(name, func(t *testing.T) {
+			dir := t.TempDir()
+			out := filepath.Join(dir, "out")
+			must(t, os.Mkdir(out, 0o755))
+			t.Cleanup(func() { jobtest.ForceUnmount(out) })
+			write(t, filepath.Join(dir, "nodes"), []byte(host+"\n"+host+"\nother\n"), 0o644)
+			cmd := command(dir, slices.Concat([]string{jobtest.Binary(t), "run", "out", "--listen=127.0.0.1", "--memory=32M"}, c.flags, []string{"--", "echo", "ran"})...)
+			cmd.Env = append(cmd.Env, c.env)
+			r := jobtest.Spawn(t, cmd).Wait()
+			if refused := r.Code == exit.Unable && r.Stdout == ""; refused != (c.want != "") || !refused && r.Code != 0 {
+				t.Errorf("status %d, output %q", r.Code, r.Stdout)
+			}
+			mentions(t, r.Stderr, c.want)
+			jobtest.WantNames(t, dir, "nodes out")
+			jobtest.WantNames(t, out, "")
 		})
 	}
 }
