@@ -3,7 +3,9 @@ package mpi
 import (
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -48,16 +50,16 @@ func clientsOf(s stack) (all []client) {
 	return all
 }
 
-func (c client) try(t *testing.T, s stack, dirs []string) jobtest.Result {
+// command builds the client, and returns the command that has it write the file name.
+func (c client) command(t *testing.T, s stack, name string, flags ...string) []string {
 	t.Helper()
-	var flags []string
 	if c.define != "" {
 		flags = append(flags, "-D"+c.define)
 	}
 	if c.pkg != "" {
 		flags = append(flags, packageFlags(t, c.pkg)...)
 	}
-	return s.try(t, dirs, slices.Concat([]string{s.compile(t, c.source, flags...), "data"}, strings.Fields(c.mode))...)
+	return slices.Concat([]string{s.compile(t, c.source, flags...), name}, strings.Fields(c.mode))
 }
 
 func packageFlags(t *testing.T, pkg string) []string {
@@ -72,15 +74,58 @@ func packageFlags(t *testing.T, pkg string) []string {
 	}))
 }
 
-func (c client) pass(t *testing.T, s stack, dirs []string) {
+var moduleFlags = []string{"-shared", "-fPIC"}
+
+// batch runs programs that were built with moduleFlags in one launch, and returns what each printed. The standard
+// error is that of them all.
+func (s stack) batch(t *testing.T, dirs []string, programs [][]string) (results []jobtest.Result) {
 	t.Helper()
-	r := succeed(t, c.try(t, s, dirs))
-	if !strings.Contains(r.Stdout, "PASS") {
+	// HDF5 and PnetCDF leave callbacks with MPI, so they must stay loaded when a module goes.
+	pkg := map[string]string{"mpich": "hdf5-mpich", "openmpi": "pnetcdf"}[s.mpi]
+	command := []string{s.compile(t, "testdata/batch.c", append([]string{"-rdynamic", "-Wl,--no-as-needed"}, packageFlags(t, pkg)...)...)}
+	for _, program := range programs {
+		command = append(append(command, program...), ";")
+	}
+	r := s.run(t, dirs, command...)
+	for _, m := range regexp.MustCompile(`(?s)(.*?)batch: status (\d+)\n`).FindAllStringSubmatch(r.Stdout, -1) {
+		code, _ := strconv.Atoi(m[2])
+		results = append(results, jobtest.Result{Stdout: m[1], Stderr: r.Stderr, Code: code})
+	}
+	if len(results) != len(programs) {
+		t.Fatalf("%d of %d programs ran:\n%s", len(results), len(programs), r.Stdout)
+	}
+	return results
+}
+
+// passAll runs the clients, each on a file of its own name, and then any further programs for a batch.
+func passAll(t *testing.T, s stack, dirs []string, clients []client, further ...[]string) {
+	t.Helper()
+	var batched []client
+	var programs [][]string
+	for _, c := range clients {
+		if c.define != "" { // Fortran's bindings start MPI in a way that a batch cannot replace
+			t.Run(c.String(), func(t *testing.T) { c.passed(t, s, s.try(t, dirs, c.command(t, s, c.String())...)) })
+		} else {
+			batched, programs = append(batched, c), append(programs, c.command(t, s, c.String(), moduleFlags...))
+		}
+	}
+	results := s.batch(t, dirs, append(programs, further...))
+	for i, c := range batched {
+		t.Run(c.String(), func(t *testing.T) { c.passed(t, s, results[i]) })
+	}
+	for _, r := range results[len(batched):] {
+		succeed(t, r)
+	}
+}
+
+func (c client) passed(t *testing.T, s stack, r jobtest.Result) {
+	t.Helper()
+	if !strings.Contains(succeed(t, r).Stdout, "PASS") {
 		t.Fatalf("it printed %q", r.Stdout)
 	}
 	leftToLibrary := c.source == "shared_pointer.c" || c.source == "stdio_shared.c" || c.mode == "atomic"
-	if s.interposer && !leftToLibrary {
-		allServed(t, r)
+	if served, left := calls(r, c.String()); s.interposer && !leftToLibrary && (served == 0 || left > 0) {
+		t.Errorf("the interposer served %d calls, and left %d to the library", served, left)
 	}
 }
 
@@ -100,15 +145,10 @@ func TestClients(t *testing.T) {
 		t.Run(s.String(), func(t *testing.T) {
 			t.Parallel()
 			job := jobtest.Start(t, jobtest.Options{Nodes: 2, Flags: smallExtents})
-			for _, c := range clientsOf(s) {
-				t.Run(c.String(), func(t *testing.T) { c.pass(t, s, subdirs(t, job, c.String())) })
-			}
-			t.Run("lattice-mpiio", func(t *testing.T) {
-				l := lattice{way: "mpiio", global: [4]int64{9, 4, 5, 8}, header: 601}
-				l.run(t, s, job.Mounts, "write", "2.2.1.1", "lattice")
-				l.run(t, s, job.Mounts, "read", "1.1.2.2", "lattice")
-				l.verify(t, filepath.Join(job.Backing, "lattice"))
-			})
+			l, module := lattice{way: "mpiio", global: [4]int64{9, 4, 5, 8}, header: 601}, s.compile(t, "lattice.c", moduleFlags...)
+			passAll(t, s, job.Mounts, clientsOf(s),
+				l.arguments(module, "write", "2.2.1.1", "lattice"), l.arguments(module, "read", "1.1.2.2", "lattice"))
+			l.verify(t, filepath.Join(job.Backing, "lattice"))
 		})
 	}
 }

@@ -165,7 +165,7 @@ func TestMPILoadedLateAndLocally(t *testing.T) {
 	t.Parallel()
 	job := jobtest.Start(t, jobtest.Options{Nodes: 2})
 	for _, s := range []stack{mpich.interposed(), ompio.interposed()} {
-		module := s.compile(t, "lattice_mpiio.c", "-shared", "-fPIC")
+		module := s.compile(t, "lattice_mpiio.c", moduleFlags...)
 		allServed(t, s.run(t, job.Mounts, compile(t, "cc", "testdata/loader.c"), module, s.mpi))
 	}
 }

@@ -42,7 +42,11 @@ func (l lattice) command(t *testing.T, s stack, dirs []string, verb, grid, path 
 		must(t, err)
 		ranks *= n
 	}
-	return s.command(t, ranks, dirs, s.compile(t, "lattice.c"), verb, l.way, l.dimensions(), grid, fmt.Sprint(siteBytes), fmt.Sprint(l.header), path)
+	return s.command(t, ranks, dirs, l.arguments(s.compile(t, "lattice.c"), verb, grid, path)...)
+}
+
+func (l lattice) arguments(program, verb, grid, path string) []string {
+	return []string{program, verb, l.way, l.dimensions(), grid, fmt.Sprint(siteBytes), fmt.Sprint(l.header), path}
 }
 
 func (l lattice) run(t *testing.T, s stack, dirs []string, verb, grid, path string) {

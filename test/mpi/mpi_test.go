@@ -111,7 +111,7 @@ func (s stack) env(t *testing.T) []string {
 	}
 	var preload []string
 	if s.mpi == "mpich" {
-		preload = append(preload, compile(t, "cc", "testdata/yield.c", "-shared", "-fPIC"))
+		preload = append(preload, compile(t, "cc", "testdata/yield.c", moduleFlags...))
 	}
 	if s.interposer {
 		preload = append(preload, s.library(t))

@@ -32,7 +32,7 @@ func TestOtherProgramsAreUntouched(t *testing.T) {
 		// The second makes no MPI-IO call, and loads its MPI as Python does.
 		for _, r := range []jobtest.Result{
 			preloaded(other.compile(t, "lattice_mpiio.c"), "data"),
-			preloaded(compile(t, "cc", "testdata/loader.c"), other.compile(t, "stdio_shared.c", "-shared", "-fPIC"), "data"),
+			preloaded(compile(t, "cc", "testdata/loader.c"), other.compile(t, "stdio_shared.c", moduleFlags...), "data"),
 		} {
 			if strings.Count(r.Stderr, "built for another MPI") != 1 || !strings.Contains(r.Stderr, "Open MPI ") || !strings.Contains(r.Stderr, "MPICH ") {
 				t.Errorf("under %s, the interposer for %s should name both MPIs once", other, own)
@@ -45,7 +45,7 @@ func TestOtherProgramsAreUntouched(t *testing.T) {
 func TestWrapperThatLinksAProfilerIntoEverything(t *testing.T) {
 	t.Parallel()
 	job := jobtest.Start(t, jobtest.Options{Nodes: 2})
-	darshan := mpich.compile(t, "testdata/profiler.c", "-shared", "-fPIC")
+	darshan := mpich.compile(t, "testdata/profiler.c", moduleFlags...)
 	mpicc := script(t, `exec mpicc.mpich "$@" -Wl,--no-as-needed `+darshan)
 	library := interposerFor(t, mpicc)
 	loadsAlone(t, library)
