@@ -1,0 +1,3 @@
+repo:
+  namespace: lexfs
+  api: v2.0
