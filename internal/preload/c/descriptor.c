@@ -65,6 +65,7 @@ static void reopen(struct file *f) {
   open_files[open_count++] = f;
   pthread_mutex_lock(&f->lock);
   f->view.current = false;
+  f->sent.length = 0;
   pthread_mutex_unlock(&f->lock);
 }
 

@@ -70,6 +70,13 @@ struct view {
   const char *refusal; /* why the daemon does not have it, or NULL */
   int64_t etype;       /* bytes in the unit of offsets */
   int64_t reach;       /* packed bytes that it maps */
+  int64_t start;       /* the packed offset in the daemon's view at which it begins */
+};
+
+/* The view that the daemon has, if it is short enough to keep. */
+struct sent_view {
+  int64_t at;                /* of its first byte */
+  int64_t length, words[64]; /* its encoding, moved to offset 0; length is 0 if none is kept */
 };
 
 /* A channel carries one file's messages. Files that have the same ranks share its communicator. */
@@ -110,6 +117,7 @@ struct file {
 
   pthread_mutex_t lock; /* guards what follows */
   struct view view;
+  struct sent_view sent;
   /* The individual file pointer, or -1 to ask the library. ROMIO's answer takes time in proportion to it. */
   int64_t pointer;
 };

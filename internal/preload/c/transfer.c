@@ -83,7 +83,7 @@ static const char *locate(struct file *f, struct transfer *t, bool claim) {
 /* move_packed moves the next n bytes, or fewer at the end of the file, and returns an errno. */
 static int move_packed(struct file *f, struct transfer *t, char *bytes, int64_t n) {
   while (n > 0) {
-    ssize_t moved = door_move(f->fd, t->how & WRITE, bytes, n, t->offset * f->view.etype + t->done);
+    ssize_t moved = door_move(f->fd, t->how & WRITE, bytes, n, f->view.start + t->offset * f->view.etype + t->done);
     if (moved < 0) return errno;
     if (moved == 0) return t->how & WRITE ? EIO : 0;
     bytes += moved;

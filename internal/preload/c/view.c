@@ -45,6 +45,26 @@ static const char *send_view(struct arena *a, int fd, const struct shape *s) {
   return NULL;
 }
 
+/* hand_over sends a view, unless it is the tail of the one that the daemon has. Many programs set a view before
+ * each small call, and it is the last one again, or that one moved along by whole tiles. */
+static const char *hand_over(struct arena *a, struct file *f, const struct shape *s, bool endless) {
+  struct sent_view next = {.at = s->at};
+  struct shape unmoved = shape_shift(*s, -s->at);
+  int64_t room = sizeof next.words / sizeof *next.words, length = shape_encode(&unmoved, NULL, room);
+  if (length <= room) next.length = shape_encode(&unmoved, next.words, room);
+
+  int64_t moved = next.at - f->sent.at, step = s->kind == REPEAT ? s->step : 1, each = s->kind == REPEAT ? s->size / s->count : 1;
+  bool same = next.length > 0 && next.length == f->sent.length && memcmp(next.words, f->sent.words, sizeof next.words) == 0;
+  if (same && (moved == 0 || (endless && moved > 0 && moved < s->span / 2 && moved % step == 0))) {
+    f->view.start = moved / step * each;
+    f->view.reach -= f->view.start;
+    return NULL;
+  }
+  const char *refusal = send_view(a, f->fd, s);
+  f->sent = refusal ? (struct sent_view){0} : next;
+  return refusal;
+}
+
 /* install tiles the file with filetype as far as offsets go, so that one view serves every later call. */
 static const char *install(struct arena *a, struct file *f, int64_t displacement, MPI_Datatype filetype) {
   struct shape tile = flatten(a, filetype, 1);
@@ -58,7 +78,7 @@ static const char *install(struct arena *a, struct file *f, int64_t displacement
   int64_t tiles = extent >= tile.span && extent <= SHAPE_LIMIT ? SHAPE_LIMIT / extent : 1;
   struct shape whole = shape_shift(shape_repeat(a, tile, tiles, extent), displacement);
   f->view.reach = whole.size;
-  return a->failure ? a->failure : send_view(a, f->fd, &whole);
+  return a->failure ? a->failure : hand_over(a, f, &whole, tiles > 1);
 }
 
 void view_update(struct file *f) {
