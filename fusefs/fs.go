@@ -22,6 +22,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
+	"github.com/lexfs/lexfs/fusefs/internal/door"
 	"github.com/lexfs/lexfs/fusefs/internal/inodes"
 	"github.com/lexfs/lexfs/fusefs/internal/walks"
 	"github.com/lexfs/lexfs/internal/coalesce"
@@ -45,6 +46,7 @@ type filesystem struct {
 	walks   walks.Table
 	lookups coalesce.Group[string, found]
 
+	door     *door.Door // nil if there is none
 	views    atomic.Int64
 	controls control.Files
 	crossing sync.Once

@@ -30,7 +30,8 @@ type handle struct {
 	key     locks.Key
 	inode   *inode
 
-	borrowed sync.WaitGroup // calls on the inode that are using it
+	borrowed  sync.WaitGroup // calls on the inode that are using it
+	admission admission
 
 	view       atomic.Pointer[layout.View]
 	interposed atomic.Bool   // the interposer has sent a view, if only the identity

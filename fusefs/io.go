@@ -12,41 +12,68 @@ import (
 	"github.com/lexfs/lexfs/layout"
 )
 
-// Writev is the whole of a write. /dev/fuse delivers it in one piece, which is reused on return.
+// writeRequest is one write, through either door.
+type writeRequest struct {
+	thread uint32
+	flags  int // the descriptor's at this moment, with any that pwritev2 adds
+	mapped bool
+	off    int64
+	n      int
+	data   []byte // nil if the bytes are in the pipe
+	pipe   int
+}
+
+// Writev gets a write from /dev/fuse in one piece, which is reused on return.
 func (fs *filesystem) Writev(_ <-chan struct{}, in *fuse.WriteIn, data [][]byte) (uint32, fuse.Status) {
-	h, p, off := fs.handles.get(in.Fh), data[0], int64(in.Offset)
-	view := h.view.Load()
-	// The kernel's offset for an append is as old as its last look at the size.
-	appending := in.Flags&unix.O_APPEND != 0 && view == layout.Identity
-	if int64(len(p)) > view.Len()-off {
-		return 0, fuse.EINVAL
-	}
-	if h.described.Load() && (appending || off+int64(len(p)) > view.Below(h.payload)) {
-		if err := fs.undescribe(h, fs.inodes.PathOf(h.inode)); err != nil {
-			return 0, fs.status(err)
-		}
-	}
-	h.writtenBy(in.Pid)
-	if !h.unflushed.Load() {
-		h.unflushed.Store(true)
-	}
-	var err error
-	if appending {
-		_, err = h.content.Append(p)
-	} else {
-		err = h.content.Write(view, off, p)
-	}
-	switch {
-	case err != nil:
-	case int(in.Flags)&^h.flags&unix.O_DSYNC != 0: // pwritev2 asks it of one write
-		err = h.content.Sync()
-	case in.WriteFlags&fuse.WRITE_CACHE != 0: // a mapping's pages, which no close need follow
-		err = h.content.Flush()
-	}
+	done, err := fs.write(fs.handles.get(in.Fh), writeRequest{
+		thread: in.Pid, flags: int(in.Flags), mapped: in.WriteFlags&fuse.WRITE_CACHE != 0,
+		off: int64(in.Offset), n: len(data[0]), data: data[0],
+	})
 	if err != nil {
 		return 0, fs.status(err)
 	}
-	return uint32(len(p)), fuse.OK
+	return uint32(done), fuse.OK
+}
+
+// write is the whole of a write. Only one from a pipe can be short.
+func (fs *filesystem) write(h *handle, w writeRequest) (done int, err error) {
+	view := h.view.Load()
+	// The kernel's offset for an append is as old as its last look at the size.
+	appending := w.flags&unix.O_APPEND != 0 && view == layout.Identity
+	if int64(w.n) > view.Len()-w.off {
+		return 0, unix.EINVAL
+	}
+	if h.described.Load() && (appending || w.off+int64(w.n) > view.Below(h.payload)) {
+		if err := fs.undescribe(h, fs.inodes.PathOf(h.inode)); err != nil {
+			return 0, err
+		}
+	}
+	h.writtenBy(w.thread)
+	if !h.unflushed.Load() {
+		h.unflushed.Store(true)
+	}
+	switch done = w.n; {
+	case len(w.data) < w.n:
+		done, err = h.content.(shuffled).WriteFrom(view, w.off, w.pipe, w.n)
+	case appending:
+		_, err = h.content.Append(w.data)
+	default:
+		err = h.content.Write(view, w.off, w.data)
+	}
+	switch {
+	case err != nil:
+	case w.flags&^h.flags&unix.O_DSYNC != 0: // pwritev2 asks it of one write
+		err = h.content.Sync()
+	case w.mapped: // a mapping's pages, which no close need follow
+		err = h.content.Flush()
+	}
+	return done, err
+}
+
+// readable returns the handle's view, and the part of a buffer that a read at off can fill within it.
+func (h *handle) readable(off int64, p []byte) (*layout.View, []byte) {
+	view := h.view.Load()
+	return view, p[:max(min(int64(len(p)), view.Len()-off), 0)]
 }
 
 func (fs *filesystem) Read(cancel <-chan struct{}, in *fuse.ReadIn, p []byte) (fuse.ReadResult, fuse.Status) {
@@ -54,10 +81,10 @@ func (fs *filesystem) Read(cancel <-chan struct{}, in *fuse.ReadIn, p []byte) (f
 	if c, ok := h.content.(*control.File); ok && !c.Await(cancel) {
 		return nil, fuse.EINTR
 	}
-	view := h.view.Load()
+	view, p := h.readable(off, p)
 	n, err := 0, error(nil)
-	if rest := view.Len() - off; rest > 0 {
-		n, err = h.content.Read(view, off, p[:min(int64(len(p)), rest)])
+	if len(p) > 0 {
+		n, err = h.content.Read(view, off, p)
 	}
 	if err != nil {
 		return nil, fs.status(err)

@@ -209,6 +209,7 @@ func (fs *filesystem) create(path string, k inodes.Kind, in *fuse.CreateIn) (*ha
 // Flush comes at each close of each duplicate, and the caller waits for it.
 func (fs *filesystem) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 	h := fs.handles.get(in.Fh)
+	h.admission.revoke()
 	h.unflushed.Store(false)
 	var err error
 	writer := h.writer.Load()
@@ -232,6 +233,7 @@ func (fs *filesystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
 }
 
 func (fs *filesystem) release(h *handle) {
+	h.admission.revoke()
 	fs.deliverIfLocked(h)
 	_ = fs.Locks.Release(h.key, h.fh) // as in Flush
 	fs.inodes.Detach(h.inode, h)
@@ -242,6 +244,7 @@ func (fs *filesystem) release(h *handle) {
 // OnUnmount releases what the kernel did not: it drops releases that are still queued when the mount goes,
 // and an aborted mount has writers that never closed.
 func (fs *filesystem) OnUnmount() {
+	fs.closeDoor()
 	for fh := range fs.handles.slots {
 		if h := fs.handles.get(uint64(fh)); h != nil && h.content != nil {
 			if h.unflushed.Swap(false) {

@@ -85,6 +85,7 @@ func Mount(c Config) (*Server, error) {
 		return nil, exit.Errorf(exit.Unable, "cannot mount at %s: %s; `lexfs doctor` checks what FUSE needs", c.Mountpoint, mounts.Diagnose(err))
 	}
 	addProcessors()
+	fs.openDoor()
 	s := &Server{fs: fs, done: make(chan struct{})}
 	s.mountID, _ = mounts.ID(fs.Mountpoint)
 	go func() {

@@ -7,6 +7,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
+	"github.com/lexfs/lexfs/fusefs/internal/door"
 	"github.com/lexfs/lexfs/layout"
 )
 
@@ -15,7 +16,9 @@ import (
 const (
 	ioctlProbe = 2<<30 | 8<<16 | 'L'<<8 | 0xE0         // _IOR('L', 0xE0, uint64_t)
 	ioctlView  = 1<<30 | chunkSize<<16 | 'L'<<8 | 0xE1 // _IOW('L', 0xE1, chunk)
+	ioctlPass  = 2<<30 | passSize<<16 | 'L'<<8 | 0xE8  // _IOR('L', 0xE8, pass)
 
+	passSize  = uint32(len(door.Pass{}))
 	chunkSize = 8192
 	chunkHead = 16
 	signature = "lexFS1\x00\x00"
@@ -27,6 +30,10 @@ func (fs *filesystem) Ioctl(_ <-chan struct{}, in *fuse.IoctlIn, arg []byte, _ *
 	switch {
 	case ordinary && in.Cmd == ioctlProbe:
 		copy(reply, signature)
+		return fuse.OK
+	case ordinary && in.Cmd == ioctlPass && fs.door != nil:
+		pass := fs.door.Pass(h.ticket(in.Pid))
+		copy(reply, pass[:])
 		return fuse.OK
 	case ordinary && in.Cmd == ioctlView && len(arg) == chunkSize:
 		view, err := h.receiveView(arg)

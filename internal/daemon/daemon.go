@@ -258,7 +258,7 @@ func (d *Daemon) Status() report.Node {
 	n.Addr, n.Wire, n.Shuffle = d.wire.Addr(), d.wire.Stats(), d.node.Stats()
 	n.Dead, n.Failures = known.Dead, known.Failures
 	if server := d.server.Load(); server != nil {
-		n.Views = server.Views()
+		n.Views, n.DoorBytes = server.Views(), server.DoorBytes()
 	}
 	if d.stored.happened() {
 		n.Warnings = d.blocks.Warnings()

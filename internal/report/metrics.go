@@ -80,6 +80,7 @@ func (snapshot collector) Collect(out chan<- prometheus.Metric) {
 		{"loads_total", "Reads from the backing.", float64(total.Loads)},
 		{"loaded_bytes_total", "Bytes read from the backing.", float64(total.BytesLoaded)},
 		{"sent_bytes_total", "Bytes written to other owners.", float64(total.BytesSent)},
+		{"door_bytes_total", "Bytes written or read through the side door.", float64(n.DoorBytes)},
 		{"write_seconds_total", "Time inside write calls.", total.Busy.Seconds()},
 		{"exchange_seconds_total", "Time waiting for other owners.", total.Exchange.Seconds()},
 		{"memory_wait_seconds_total", "Time waiting for memory.", total.MemoryWait.Seconds()},

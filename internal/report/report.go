@@ -25,7 +25,8 @@ type Node struct {
 	Uptime      time.Duration     `json:"uptime_ns"`
 	Shuffle     shuffle.Stats     `json:"shuffle"`
 	Wire        wire.Stats        `json:"wire"`
-	Views       int64             `json:"views"` // installed by the interposer
+	Views       int64             `json:"views"`      // installed by the interposer
+	DoorBytes   int64             `json:"door_bytes"` // written or read through the side door
 	PeakRSS     int64             `json:"peak_rss"`
 	CPU         time.Duration     `json:"cpu_ns"`
 	Goroutines  int               `json:"goroutines"`

@@ -91,7 +91,8 @@ func (s stack) tool(t *testing.T, name string) string {
 
 // env keeps the ranks on loopback and shared memory, and makes them yield while they wait.
 func (s stack) env(t *testing.T) []string {
-	env := append(jobtest.Env(), "XDG_CACHE_HOME="+scratch, "LEXFS_MPI_DEBUG=1", "UCX_TLS=self,sm", "HWLOC_COMPONENTS=-gl,-opencl,-pci",
+	env := append(jobtest.Env(), "XDG_CACHE_HOME="+scratch, "LEXFS_MPI_DEBUG=1", "LEXFS_MPI_DOOR="+s.door(),
+		"UCX_TLS=self,sm", "HWLOC_COMPONENTS=-gl,-opencl,-pci",
 		"OMPI_ALLOW_RUN_AS_ROOT=1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1", "OMPI_MCA_orte_tmpdir_base="+t.TempDir())
 	if s.prefix != "" {
 		env = append(env, "PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe", "PRTE_MCA_prte_tmpdir_base="+t.TempDir())

@@ -245,7 +245,7 @@ static void addresses(MPI_File f) {
 
 /* The view takes many ioctls to send, and the memory several pieces to pack. */
 static void irregular(MPI_File f) {
-  enum { RUNS = 3000, SLOT = 256 };
+  enum { RUNS = 3000, SLOT = 768 };
   static int lengths[RUNS], places[RUNS], source[2 * RUNS * SLOT], back[2 * RUNS * SLOT];
   MPI_Datatype view, memory;
   int total = 0;
