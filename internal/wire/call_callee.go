@@ -8,6 +8,10 @@ import (
 	grpcpeer "google.golang.org/grpc/peer"
 )
 
+// streamWorkers keep their stacks from one call to the next, which saves a quarter of a small call's cost. More
+// calls than that get goroutines of their own.
+const streamWorkers = 6
+
 // errStale answers a request on a connection that its caller has given up, so nobody sees it.
 var errStale = errors.New("the connection has been replaced")
 
@@ -20,7 +24,7 @@ type servedCall struct {
 func (e *Endpoint) newServer() *grpc.Server {
 	return grpc.NewServer(
 		grpc.UnknownServiceHandler(e.serveCall), // since handlers are added while the server runs
-		grpc.NumStreamWorkers(4),
+		grpc.NumStreamWorkers(streamWorkers),
 		grpc.StaticStreamWindowSize(streamWindow),
 		grpc.StaticConnWindowSize(connectionWindow),
 		grpc.ReadBufferSize(readBuffer),
@@ -68,9 +72,6 @@ func (e *Endpoint) serveCall(_ any, stream grpc.ServerStream) error {
 	if err := stream.RecvMsg(req); err != nil {
 		return err
 	}
-	if method == goodbye {
-		return replyAfter(stream, e.closing.Done(), new(callReply))
-	}
 	e.handling.add(1)
 	defer e.handling.add(-1)
 	call, isNew := c.findCall(req)
@@ -87,13 +88,9 @@ func (e *Endpoint) serveCall(_ any, stream grpc.ServerStream) error {
 		e.countSent(call.reply.size())
 		close(call.done)
 	}
-	return replyAfter(stream, call.done, &call.reply)
-}
-
-func replyAfter(stream grpc.ServerStream, done <-chan struct{}, reply *callReply) error {
 	select {
-	case <-done:
-		return stream.SendMsg(reply)
+	case <-call.done:
+		return stream.SendMsg(&call.reply)
 	case <-stream.Context().Done():
 		return errStale
 	}

@@ -9,15 +9,16 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/encoding"
 	"google.golang.org/grpc/status"
+
+	"github.com/lexfs/lexfs/internal/wire/internal/stream"
 )
 
 const (
 	service = "/lexfs/"
-	// goodbye is a call that is made on each new connection, and answered when the callee closes.
-	goodbye = "wire.goodbye"
 
 	// Fixed windows spare each call the pings with which gRPC would measure the network.
 	streamWindow, connectionWindow = 64 << 10, 4 << 20
@@ -62,8 +63,25 @@ type client struct {
 	*connection
 	grpc    *grpc.ClientConn
 	dialled int64        // a tick
-	users   atomic.Int32 // pending calls, the goodbye among them; the last closes the connection
+	users   atomic.Int32 // pending calls, and watch; the last of them closes the connection
 	lost    sync.Once
+}
+
+// A watchedConn records how a connection ended.
+type watchedConn struct {
+	net.Conn
+	end context.CancelCauseFunc // with ErrLost, or with nil if gRPC closed it first
+}
+
+func (w watchedConn) Read(p []byte) (int, error)  { return w.note(w.Conn.Read(p)) }
+func (w watchedConn) Write(p []byte) (int, error) { return w.note(w.Conn.Write(p)) }
+func (w watchedConn) Close() error                { w.end(nil); return nil }
+
+func (w watchedConn) note(n int, err error) (int, error) {
+	if err != nil {
+		w.end(stream.ErrLost)
+	}
+	return n, err
 }
 
 // call sends a request until it is answered or the peer is dead.
@@ -102,7 +120,7 @@ func (p *peer) unacknowledged() int {
 	return p.kept
 }
 
-// invoke reports whether the call was answered. If not, the connection is given up.
+// invoke reports whether the call was answered. If not, no more are sent on this connection.
 func (c *client) invoke(method string, req *callRequest, rep *callReply) bool {
 	p := c.peer
 	// It needs no context, since the peer's death closes the connection.
@@ -115,7 +133,6 @@ func (c *client) invoke(method string, req *callRequest, rep *callReply) bool {
 		now := p.e.ticks.Load()
 		c.noteLoss(max(c.dialled, now-p.silent.Load()-pingTicks), now)
 		p.client.CompareAndSwap(c, nil)
-		c.close()
 	})
 	if code := status.Code(err); code == codes.ResourceExhausted || code == codes.Unimplemented {
 		p.declareDead(err, true) // sending the same again would not help
@@ -156,12 +173,13 @@ func (p *peer) connect() (*client, error) {
 	}
 	p.connected = true
 	c, used := &client{connection: conn, dialled: p.e.ticks.Load()}, new(atomic.Bool)
+	ended, end := context.WithCancelCause(p.ctx)
 	c.grpc, err = grpc.NewClient("passthrough:///peer",
 		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) {
 			if used.Swap(true) {
 				return nil, errors.New("the connection was lost")
 			}
-			return conn.secured, nil
+			return watchedConn{conn.secured, end}, nil
 		}),
 		grpc.WithTransportCredentials(insecure.NewCredentials()), // the handshake has been made
 		grpc.WithDefaultCallOptions(grpc.CallContentSubtype(codec{}.Name())),
@@ -172,20 +190,25 @@ func (p *peer) connect() (*client, error) {
 		grpc.WithReadBufferSize(readBuffer),
 	)
 	if err != nil {
+		end(nil)
 		conn.close()
 		return nil, err
 	}
 	c.users.Store(2)
 	p.client.Store(c)
-	p.e.tasks.run(c.awaitGoodbye)
+	p.e.tasks.run(func() { c.watch(ended); end(nil) })
 	return c, nil
 }
 
-func (c *client) awaitGoodbye() {
-	p := c.peer
-	if c.invoke(goodbye, new(callRequest), new(callReply)) {
-		p.left.Store(true)
+// watch waits until gRPC has stopped using the connection. If that was not because it was lost, the callee has
+// said goodbye, by a graceful stop.
+func (c *client) watch(ended context.Context) {
+	for state := c.grpc.GetState(); c.grpc.WaitForStateChange(ended, state) && state != connectivity.Ready; {
+		state = c.grpc.GetState()
 	}
-	p.client.CompareAndSwap(c, nil)
+	if !errors.Is(context.Cause(ended), stream.ErrLost) {
+		c.peer.left.Store(true)
+	}
+	c.peer.client.CompareAndSwap(c, nil)
 	c.release()
 }

@@ -68,6 +68,7 @@ func (p *peer) dial(id slotID) (*connection, error) {
 			link := p.chooseLink(id.Slot, len(addrs))
 			if c, err = p.dialOnce(id, addrs, link); err == nil {
 				p.trouble.Store(nil)
+				p.left.Store(false)
 				return c, nil
 			}
 			p.avoid(link)

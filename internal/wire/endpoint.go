@@ -84,7 +84,7 @@ type Endpoint struct {
 
 	ctx          context.Context
 	cancel       context.CancelCauseFunc
-	closing      context.Context // ends when it is time to say goodbye
+	closing      context.Context // ends when it is time for bulk connections to say goodbye
 	startClosing context.CancelFunc
 	closeOnce    sync.Once
 	handling     waitGroup // requests not yet answered
@@ -151,6 +151,9 @@ func (e *Endpoint) Addr() string {
 	return strings.Join(addrs, ",")
 }
 
+// FirstAddr is the first address in Addr.
+func (e *Endpoint) FirstAddr() string { return splitAddrs(e.Addr())[0] }
+
 // SetPeer takes another node's Addr. Calls made earlier wait for it, up to the peer timeout.
 func (e *Endpoint) SetPeer(node int, addr string) {
 	if e.checkNode(node) == nil && addr != "" {
@@ -195,6 +198,7 @@ func (e *Endpoint) Close() error {
 			e.handling.waitAtMost(closeGrace)
 			e.listener.Close()
 			e.startClosing()
+			go e.server.GracefulStop()       // which waits for blocked handlers too
 			e.inbound.waitAtMost(closeGrace) // a caller hangs up when it has its replies
 		}
 		e.cancel(fmt.Errorf("this daemon has left the job: %w", syscall.EIO))

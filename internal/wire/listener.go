@@ -61,7 +61,7 @@ func (l *listener) Accept() (net.Conn, error) {
 	select {
 	case c := <-l.admitted:
 		return c, nil
-	case <-l.e.ctx.Done():
+	case <-l.e.closing.Done():
 		return nil, net.ErrClosed
 	}
 }
@@ -128,7 +128,8 @@ func (l *listener) admit(socket net.Conn) {
 	if c.peer.replaceInbound(c) {
 		select {
 		case l.admitted <- inbound{secured, c}:
-		case <-e.ctx.Done():
+		case <-e.closing.Done():
+			c.close()
 		}
 	}
 }

@@ -109,7 +109,7 @@ func (p *peer) check(neighbour bool) {
 		c.close() // there is still time to try another link
 	}
 	switch {
-	case p.left.Load() && silent >= goodbyeTicks:
+	case p.left.Load() && silent >= goodbyeTicks && p.trouble.Load() != nil:
 		p.declareDead(errors.New("it has left the job"), false)
 	case silent >= deadTicks:
 		cause := fmt.Errorf("no answer within %v", p.e.cfg.PeerTimeout)
@@ -118,7 +118,7 @@ func (p *peer) check(neighbour bool) {
 		}
 		p.declareDead(cause, true)
 		p.e.pingAll()
-	case known && (awaited && silent >= pingTicks || silent >= idlePingTicks):
+	case known && (p.left.Load() || awaited && silent >= pingTicks || silent >= idlePingTicks):
 		p.ping()
 	}
 }

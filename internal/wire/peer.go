@@ -26,7 +26,7 @@ type peer struct {
 	watched atomic.Bool
 	heard   atomic.Bool // it has replied, or begun a transfer, since the last tick
 	called  atomic.Bool // it has made a call since the last tick
-	left    atomic.Bool // it has said goodbye
+	left    atomic.Bool // it seems to have said goodbye, which a failed dial confirms
 	pinging atomic.Bool
 	dead    atomic.Bool
 
