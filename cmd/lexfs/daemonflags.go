@@ -35,7 +35,7 @@ func (f *daemonFlags) add(cmd *cobra.Command) {
 	s.StringVar(&c.Job, "job", "", "the job's `ID` (default: the launcher's)")
 	s.Var((*count)(&c.Nodes), "nodes", "the number of nodes in the job (default: the launcher's, or 1)")
 	s.StringVar(&c.Listen, "listen", "", "the `ADDR` at which peers reach a daemon, as HOST, HOST:PORT or :PORT (default: the fastest link, any port)")
-	s.StringVar(&c.Interface, "interface", "", "choose among the links that match `PATTERN`, such as 'hsn*'")
+	s.StringVar(&c.Interface, "interface", "", "use the fastest of the links that match `PATTERN`, such as 'hsn*'")
 	s.StringVar(&c.State, "state", "", "the `DIR` for the job's hidden state, which all nodes must see (default: BACKING)")
 	s.Var((*size.Flag)(&c.Memory), "memory", "all buffers and caches of one daemon (default: 5% of the memory limit, at most 4GiB)")
 	s.Var((*size.Flag)(&c.Extent), "extent", "the unit of ownership and of flushing; on Lustre, rounded up to whole stripes")

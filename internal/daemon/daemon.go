@@ -255,7 +255,7 @@ func (d *Daemon) Status() report.Node {
 		return n
 	}
 	known := d.knownProblems()
-	n.Addr, n.Wire, n.Shuffle = d.wire.Addr(), d.wire.Stats(), d.node.Stats()
+	n.Addr, n.Wire, n.Shuffle = d.wire.FirstAddr(), d.wire.Stats(), d.node.Stats()
 	n.Dead, n.Failures = known.Dead, known.Failures
 	if server := d.server.Load(); server != nil {
 		n.Views, n.DoorBytes = server.Views(), server.DoorBytes()

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -59,7 +60,7 @@ func (d *Daemon) join(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	c.Log.Info().Str("job", c.Job).Int("nodes", c.Nodes).Str("addr", d.wire.Addr()).Msg("joining")
+	c.Log.Info().Str("job", c.Job).Int("nodes", c.Nodes).Str("addr", d.wire.FirstAddr()).Str("addrs", d.wire.Addr()).Msg("joining")
 
 	giveUp := func() { _ = d.wire.Close() }
 	if c.Node == 0 {
@@ -104,7 +105,12 @@ func (d *Daemon) listenAddr() (string, error) {
 	case c.Nodes == 1 && c.Run == "" && c.Listen == "":
 		return "", nil
 	}
-	return site.ListenAddr(c.Listen, c.Interface)
+	addrs, err := site.ListenAddrs(c.Listen, c.Interface)
+	// Every node's addresses, with ports of five digits, must fit in the one message that answers a join.
+	for len(addrs) > 1 && c.Nodes*(len(strings.Join(addrs, ","))+4*len(addrs)+4) >= wire.MaxHead {
+		addrs = addrs[:len(addrs)-1]
+	}
+	return strings.Join(addrs, ","), err
 }
 
 func (d *Daemon) listen(addr string, secret []byte) (err error) {
@@ -143,7 +149,7 @@ func (d *Daemon) lead(listen string) (removeProbes func(), err error) {
 	if err := d.assemble(); err != nil {
 		return nil, err
 	}
-	r := state.Rendezvous{Nodes: c.Nodes, Terms: c.sharedSettings(), Run: c.Run, Addr: d.wire.Addr(), Secret: secret}
+	r := state.Rendezvous{Nodes: c.Nodes, Terms: c.sharedSettings(), Run: c.Run, Addr: d.wire.FirstAddr(), Addrs: d.wire.Addr(), Secret: secret}
 	if removeProbes, err = d.makeProbes(); err == nil {
 		err = d.attempt.Publish(r)
 	}
@@ -227,7 +233,7 @@ func (d *Daemon) greet(ctx context.Context, o *openAttempt, listen string) (acce
 		if err := d.listen(listen, o.Secret); err != nil {
 			return false, err
 		}
-		d.wire.SetPeer(0, o.Addr)
+		d.wire.SetPeer(0, cmp.Or(o.Addrs, o.Addr))
 		go func(e *wire.Endpoint) {
 			var err error
 			answer, err = methodHello.Call(e, 0, none{})

@@ -55,7 +55,7 @@ func (s *Supervisor) Connect(ctx context.Context, peerTimeout time.Duration, sam
 		return nil, err
 	}
 	s.wire.Leaving() // this silences its log of deaths: the daemons log them, and Stop names them
-	s.wire.SetPeer(0, o.Addr)
+	s.wire.SetPeer(0, cmp.Or(o.Addrs, o.Addr))
 	stop := context.AfterFunc(ctx, func() { _ = s.wire.Close() })
 	addrs, err := methodJoin.Call(s.wire, 0, joinRequest{})
 	for node, addr := range addrs {

@@ -86,13 +86,13 @@ func (e *exam) network(context.Context) {
 			return
 		}
 	}
-	var link site.Link
+	var links []site.Link
 	if err == nil {
-		link, err = site.FastestLink(e.Daemon.Interface)
+		links, err = site.ChooseLinks(e.Daemon.Interface)
 	}
 	switch {
 	case err == nil:
-		e.judgeLink(link)
+		e.judgeLink(links[0], links[1:]...)
 	case e.several():
 		e.fail(err.Error(), "Name the compute network with --interface")
 	default:
@@ -100,10 +100,13 @@ func (e *exam) network(context.Context) {
 	}
 }
 
-func (e *exam) judgeLink(link site.Link) {
+func (e *exam) judgeLink(link site.Link, others ...site.Link) {
 	found := fmt.Sprintf("daemons will use %s (%s)", link.Name, link.Addr)
 	if link.Speed > 0 {
 		found += fmt.Sprintf(" at %g Gb/s", float64(link.Speed)/1000)
+	}
+	for _, other := range others {
+		found += fmt.Sprintf(" and %s (%s)", other.Name, other.Addr)
 	}
 	switch {
 	case link.Addr.IsLoopback():

@@ -27,42 +27,54 @@ type Link struct {
 // peers. What listen leaves out comes from the fastest link that matches
 // pattern, and from the system.
 func ListenAddr(listen, pattern string) (string, error) {
+	addrs, err := ListenAddrs(listen, pattern)
+	if err != nil {
+		return "", err
+	}
+	return addrs[0], nil
+}
+
+// ListenAddrs is ListenAddr, followed by an address on each further link that ChooseLinks gives.
+func ListenAddrs(listen, pattern string) ([]string, error) {
 	listen = strings.TrimSpace(listen)
 	host, port, err := net.SplitHostPort(listen)
 	if err != nil {
 		host, port = strings.Trim(listen, "[]"), "0"
 		if _, err := netip.ParseAddr(host); err != nil && strings.Contains(host, ":") {
-			return "", exit.Errorf(exit.Usage, "--listen %q: write HOST, HOST:PORT or :PORT", listen)
+			return nil, exit.Errorf(exit.Usage, "--listen %q: write HOST, HOST:PORT or :PORT", listen)
 		}
 		if number(host, -1) >= 0 {
 			host, port = "", host
 		}
 	}
 	if _, err := strconv.ParseUint(cmp.Or(port, "0"), 10, 16); err != nil {
-		return "", exit.Errorf(exit.Usage, "--listen %q: the port must be a number below 65536", listen)
+		return nil, exit.Errorf(exit.Usage, "--listen %q: the port must be a number below 65536", listen)
 	}
+	port = cmp.Or(port, "0")
 	// Peers cannot connect to 0.0.0.0.
-	if addr, err := netip.ParseAddr(host); host == "" || err == nil && addr.IsUnspecified() {
-		link, err := FastestLink(pattern)
-		if err != nil {
-			return "", err
-		}
-		host = link.Addr.String()
+	if addr, err := netip.ParseAddr(host); host != "" && (err != nil || !addr.IsUnspecified()) {
+		return []string{net.JoinHostPort(host, port)}, nil
 	}
-	return net.JoinHostPort(host, cmp.Or(port, "0")), nil
+	chosen, err := ChooseLinks(pattern)
+	var addrs []string
+	for _, link := range chosen {
+		addrs = append(addrs, net.JoinHostPort(link.Addr.String(), port))
+	}
+	return addrs, err
 }
 
-// FastestLink picks among the links whose name matches pattern, a list of
-// wildcards such as "hsn*,ib0". The empty pattern matches all.
-func FastestLink(pattern string) (Link, error) {
+// ChooseLinks returns the links whose name matches pattern, a list of wildcards such as "hsn*,ib0", with the
+// fastest first. Traffic is spread evenly, so it leaves out those with less than half of that speed. The empty
+// pattern gives only the machine's fastest link, since nothing says that peers can reach the others.
+func ChooseLinks(pattern string) ([]Link, error) {
 	all, err := links()
 	if err != nil {
-		return Link{}, exit.Errorf(exit.Unable, "cannot list the network interfaces (%v): give --listen", err)
+		return nil, exit.Errorf(exit.Unable, "cannot list the network interfaces (%v): give --listen", err)
 	}
-	return fastest(all, pattern)
+	return choose(all, pattern)
 }
 
-func fastest(all []Link, pattern string) (Link, error) {
+func choose(all []Link, pattern string) ([]Link, error) {
 	var matching []Link
 	var names []string
 	for _, link := range all {
@@ -70,7 +82,7 @@ func fastest(all []Link, pattern string) (Link, error) {
 		for wildcard := range strings.SplitSeq(cmp.Or(strings.TrimSpace(pattern), "*"), ",") {
 			ok, err := path.Match(strings.TrimSpace(wildcard), link.Name)
 			if err != nil {
-				return Link{}, exit.Errorf(exit.Usage, "--interface %q: %v; write it like hsn0 or 'ib*'", pattern, err)
+				return nil, exit.Errorf(exit.Usage, "--interface %q: %v; write it like hsn0 or 'ib*'", pattern, err)
 			}
 			if ok {
 				matching = append(matching, link)
@@ -78,13 +90,21 @@ func fastest(all []Link, pattern string) (Link, error) {
 		}
 	}
 	if len(matching) == 0 {
-		return Link{}, exit.Errorf(exit.Unable, "no interface that is up and has an address matches %q: choose among [%s] with --interface",
+		return nil, exit.Errorf(exit.Unable, "no interface that is up and has an address matches %q: choose among [%s] with --interface",
 			cmp.Or(pattern, "*"), strings.Join(names, " "))
 	}
 	// Ties go by name, so that all nodes choose the same network.
-	return slices.MinFunc(matching, func(a, b Link) int {
+	slices.SortFunc(matching, func(a, b Link) int {
 		return cmp.Or(cmp.Compare(b.worth(), a.worth()), cmp.Compare(a.Name, b.Name))
-	}), nil
+	})
+	chosen, best := []Link{matching[0]}, matching[0].worth()
+	for _, link := range matching {
+		taken := slices.ContainsFunc(chosen, func(l Link) bool { return l.Addr == link.Addr })
+		if strings.TrimSpace(pattern) != "" && !taken && (link.worth() == best || best > 0 && 2*link.worth() >= best) {
+			chosen = append(chosen, link)
+		}
+	}
+	return chosen, nil
 }
 
 // worth is the speed that a link is taken to have.

@@ -2,28 +2,37 @@ package site
 
 import (
 	"net/netip"
+	"strings"
 	"testing"
 
 	"github.com/lexfs/lexfs/internal/exit"
 )
 
-func TestFastest(t *testing.T) {
-	addr := netip.MustParseAddr("10.0.0.1")
+func TestChoose(t *testing.T) {
+	addr := func(n byte) netip.Addr { return netip.AddrFrom4([4]byte{10, 0, 0, n}) }
 	all := []Link{
 		{Name: "lo", Addr: netip.MustParseAddr("127.0.0.1")},
-		{Name: "docker0", Addr: addr, Speed: 10_000, virtual: true},
-		{Name: "eth0", Addr: addr, Speed: 1000},
-		{Name: "eth1", Addr: addr, Speed: 25_000},
-		{Name: "hsn1", Addr: addr},
-		{Name: "hsn0", Addr: addr},
+		{Name: "docker0", Addr: addr(1), Speed: 10_000, virtual: true},
+		{Name: "eth0", Addr: addr(2), Speed: 1000},
+		{Name: "eth1", Addr: addr(3), Speed: 25_000},
+		{Name: "eth2", Addr: addr(4), Speed: 20_000},
+		{Name: "hsn1", Addr: addr(5)},
+		{Name: "hsn0", Addr: addr(6)},
 	}
-	for pattern, want := range map[string]string{"": "hsn0", "eth*": "eth1", "lo, docker0, eth0": "eth0", "lo": "lo"} {
-		if got, err := fastest(all, pattern); got.Name != want || err != nil {
-			t.Errorf("%q chose %q, %v; want %q", pattern, got.Name, err, want)
+	for pattern, want := range map[string]string{
+		"": "hsn0", " ": "hsn0", "*": "hsn0 hsn1", "hsn*,hsn1": "hsn0 hsn1", "eth*": "eth1 eth2", "lo, docker0, eth0": "eth0", "lo": "lo",
+	} {
+		chosen, err := choose(all, pattern)
+		var names []string
+		for _, link := range chosen {
+			names = append(names, link.Name)
+		}
+		if got := strings.Join(names, " "); got != want || err != nil {
+			t.Errorf("%q chose %q, %v; want %q", pattern, got, err, want)
 		}
 	}
 	for pattern, want := range map[string]int{"ib0": exit.Unable, "eth[": exit.Usage} {
-		if _, err := fastest(all, pattern); exit.Code(err) != want {
+		if _, err := choose(all, pattern); exit.Code(err) != want {
 			t.Errorf("%q gave %v; want status %d", pattern, err, want)
 		}
 	}

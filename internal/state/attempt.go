@@ -57,6 +57,7 @@ type Rendezvous struct {
 	Terms  map[string]string `json:"terms"` // what all daemons must agree on
 	Run    string            `json:"run"`   // names the `lexfs run` that started them, if one did
 	Addr   string            `json:"addr"`
+	Addrs  string            `json:"addrs,omitempty"` // Addr and those on node 0's other links, with commas between
 	Secret []byte            `json:"secret"`
 	Leader Process           `json:"leader"`
 }

@@ -110,36 +110,57 @@ func daemonDies(t *testing.T, j *jobtest.Job, victim int, strike func()) {
 	}
 }
 
-// twoNetworks puts one node in a network namespace of its own and the rest in another, with a cable between.
-func twoNetworks(t *testing.T, alone int) (prepare func(int, *exec.Cmd), cut func()) {
+// namespaces are two networks of the test's own, its sides 0 and 1.
+type namespaces struct {
+	t    *testing.T
+	pids [2]string
+}
+
+func newNamespaces(t *testing.T) namespaces {
 	jobtest.NeedRoot(t)
 	jobtest.Need(t, "ip", "nsenter")
-	var pids [2]string
-	for side := range pids {
+	n := namespaces{t: t}
+	for side := range n.pids {
 		holder := exec.Command("sleep", "1000")
 		holder.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET}
-		pids[side] = strconv.Itoa(jobtest.Spawn(t, holder).Pid())
+		n.pids[side] = strconv.Itoa(jobtest.Spawn(t, holder).Pid())
+		n.ip(side, "link set lo up")
 	}
-	ip := func(side int, words string) {
-		t.Helper()
-		if out, err := exec.Command("nsenter", strings.Fields("--net --target "+pids[side]+" ip "+words)...).CombinedOutput(); err != nil {
-			t.Fatalf("ip %s: %v: %s", words, err, out)
-		}
+	return n
+}
+
+func (n namespaces) ip(side int, words string) {
+	n.t.Helper()
+	if out, err := exec.Command("nsenter", strings.Fields("--net --target "+n.pids[side]+" ip "+words)...).CombinedOutput(); err != nil {
+		n.t.Fatalf("ip %s: %v: %s", words, err, out)
 	}
-	ip(0, "link add cable type veth peer name cable netns "+pids[1])
-	for side := range pids {
-		ip(side, fmt.Sprintf("address add 192.0.2.%d/24 dev cable", side+1))
-		ip(side, "link set cable up")
-		ip(side, "link set lo up")
+}
+
+// connect lays a cable between the sides, whose addresses are subnet.1 and subnet.2.
+func (n namespaces) connect(name, subnet string) {
+	n.ip(0, fmt.Sprintf("link add %s type veth peer name %[1]s netns %s", name, n.pids[1]))
+	for side := range n.pids {
+		n.ip(side, fmt.Sprintf("address add %s.%d/24 dev %s", subnet, side+1, name))
+		n.ip(side, "link set "+name+" up")
 	}
+}
+
+func (n namespaces) enter(side int, cmd *exec.Cmd, flags ...string) {
+	cmd.Path, _ = exec.LookPath("nsenter")
+	cmd.Args = slices.Concat([]string{"nsenter", "--target", n.pids[side], "--net"}, cmd.Args, flags)
+}
+
+// twoNetworks puts one node in a network namespace of its own and the rest in another, with a cable between.
+func twoNetworks(t *testing.T, alone int) (prepare func(int, *exec.Cmd), cut func()) {
+	n := newNamespaces(t)
+	n.connect("cable", "192.0.2")
 	return func(node int, cmd *exec.Cmd) {
 		side := 0
 		if node == alone {
 			side = 1
 		}
-		cmd.Path, _ = exec.LookPath("nsenter")
-		cmd.Args = slices.Concat([]string{"nsenter", "--target", pids[side], "--net"}, cmd.Args, []string{fmt.Sprint("--listen=192.0.2.", side+1)})
-	}, func() { ip(0, "link set cable down") }
+		n.enter(side, cmd, fmt.Sprint("--listen=192.0.2.", side+1))
+	}, func() { n.ip(0, "link set cable down") }
 }
 
 // daemonOf finds a daemon among the children of lexfs run.
