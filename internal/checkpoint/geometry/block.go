@@ -75,6 +75,12 @@ func (a *Array) block(rank int64, draft bool) (*Block, error) {
 // Size is the size of the block file.
 func (b *Block) Size() int64 { return b.sections[len(b.sections)-1].end() }
 
+// Locate returns the offset in the block file of a byte of the rank's share of a part.
+func (b *Block) Locate(p *Part, off int64) int64 {
+	off += b.pieces[slices.IndexFunc(b.pieces, func(c piece) bool { return c.Part == p })].start
+	return int64(sort.Search(int(b.Size()), func(i int) bool { return b.bodyBelow(int64(i)+1) > off }))
+}
+
 // pieceAt returns the piece that holds an offset of the body.
 func (b *Block) pieceAt(body int64) *piece {
 	return &b.pieces[sort.Search(len(b.pieces), func(i int) bool { return b.pieces[i].start > body })-1]
