@@ -22,13 +22,15 @@ type shares struct {
 	batches int64 // and as much for windows
 	strides int64
 	extents int64
+	// The notes on spilled bytes take at most a few hundred bytes for each segment.
+	segments int
 }
 
 func divide(memory int64) shares {
 	chunk := int64(1) << (bits.Len64(uint64(min(max(memory/128, layout.MinExtent), proto.MaxPayload))) - 1)
 	batches, claims := min(max(memory/32, 2*chunk), 128<<20), min(memory/64, 32<<20)
 	rest := memory - ReceiveShare(memory) - 2*batches - claims - owner.ScratchPieces*chunk
-	return shares{chunk: int(chunk), batches: batches, strides: claims / strideCost, extents: max(rest, memory/2)}
+	return shares{chunk: int(chunk), batches: batches, strides: claims / strideCost, extents: max(rest, memory/2), segments: int(max(memory/8192, 16384))}
 }
 
 // ReceiveShare returns how much of the budget is the wire's, for its scratch buffers.

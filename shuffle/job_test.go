@@ -29,14 +29,14 @@ func TestMain(m *testing.M) {
 
 // setup describes a job whose nodes all live in the test's process.
 type setup struct {
-	nodes          int
-	memory, extent int64
-	background     bool
-	dirs           []string // one view of the backing directory for each node
-	peerTimeout    time.Duration
-	backingFault   func(node int, op backing.Op, path string) error
-	network        wire.Network
-	trace          func(from, to int, method string) // sees each call to another node, and may hold it back
+	nodes             int
+	memory, extent    int64
+	background, spill bool
+	dirs              []string // one view of the backing directory for each node
+	peerTimeout       time.Duration
+	backingFault      func(node int, op backing.Op, path string) error
+	network           wire.Network
+	trace             func(from, to int, method string) // sees each call to another node, and may hold it back
 }
 
 type job struct {
@@ -65,13 +65,17 @@ func start(t testing.TB, s setup) *job {
 		if s.trace != nil {
 			config.Trace = func(to int, method string) { s.trace(i, to, method) }
 		}
+		spill := ""
+		if s.spill {
+			spill = t.TempDir()
+		}
 		var options backing.Options
 		if s.backingFault != nil {
 			options.Fault = func(op backing.Op, path string) error { return s.backingFault(i, op, path) }
 		}
 		j.nodes = append(j.nodes, must(New(Config{
 			Node: i, Nodes: s.nodes, Wire: must(wire.Listen(config)), Backing: must(backing.OpenDir(j.dirs[i%len(j.dirs)], options)),
-			Journal: j.journal, Memory: s.memory, Extent: s.extent, Background: s.background, Log: zerolog.Nop(),
+			Journal: j.journal, Memory: s.memory, Extent: s.extent, Background: s.background, Spill: spill, Log: zerolog.Nop(),
 		})))
 	}
 	for _, n := range j.nodes {

@@ -39,7 +39,7 @@ func randomSetup(r *rand.Rand) setup {
 	extent := []int64{4096, 4096, 5000, 8 << 10, 16 << 10, 72 << 10}[r.IntN(6)]
 	return setup{
 		nodes: 1 + r.IntN(4), extent: extent, memory: extent * []int64{1, 3, 8, 256}[r.IntN(4)],
-		background: r.IntN(3) == 0,
+		background: r.IntN(3) == 0, spill: r.IntN(3) == 0,
 	}
 }
 

@@ -36,6 +36,7 @@ import (
 	"github.com/lexfs/lexfs/shuffle/internal/home"
 	"github.com/lexfs/lexfs/shuffle/internal/owner"
 	"github.com/lexfs/lexfs/shuffle/internal/proto"
+	"github.com/lexfs/lexfs/shuffle/internal/spill"
 	"github.com/lexfs/lexfs/shuffle/internal/storage"
 )
 
@@ -46,7 +47,8 @@ type Config struct {
 	Backing        *backing.Dir
 	Journal        home.Journal // may be nil
 	Memory, Extent int64
-	Background     bool // --drain background
+	Background     bool   // --drain background
+	Spill          string // --spill, or empty
 	Log            zerolog.Logger
 	// OnFailure, if set, is told of each failure that this node learns of. It must not block.
 	OnFailure func(counters.Failure)
@@ -59,6 +61,7 @@ type Node struct {
 	home    *home.Home
 	owner   *owner.Owner
 	storage *storage.Table
+	spill   *spill.File
 	tasks   parallel.Tasks
 	batches *stock // for writes on their way out
 	windows *stock // for reads fetched ahead
@@ -96,7 +99,18 @@ func New(cfg Config) (*Node, error) {
 		sentTo: make([]atomic.Int64, cfg.Nodes), heard: make([]atomic.Pointer[clockReading], cfg.Nodes),
 		files: map[proto.ID]*file{}, byInode: map[uint64]*file{}, failures: map[string][]counters.Failure{},
 	}
-	n.owner = owner.New(owner.Config{Node: cfg.Node, Memory: s.extents, Scratch: s.chunk, Strides: s.strides, Background: cfg.Background, Tasks: &n.tasks})
+	if cfg.Spill != "" {
+		warn := func(err error) {
+			cfg.Log.Warn().Msgf("--spill failed, so what does not fit in memory goes to the backing: %q", err)
+		}
+		var err error
+		if n.spill, err = spill.Create(cfg.Spill, s.segments, warn); err != nil {
+			warn(err)
+		}
+	}
+	n.owner = owner.New(owner.Config{
+		Node: cfg.Node, Memory: s.extents, Scratch: s.chunk, Strides: s.strides, Background: cfg.Background, Spill: n.spill, Tasks: &n.tasks,
+	})
 	n.home = home.New(home.Config{Node: cfg.Node, Nodes: cfg.Nodes, Members: members{cfg.Wire}, Journal: cfg.Journal, Tasks: &n.tasks, Lost: n.lose})
 	n.serveHome()
 	n.serveMember()
@@ -123,6 +137,7 @@ func (n *Node) Close() error {
 		errs = append(errs, f.forget())
 	}
 	n.owner.Close()
+	n.spill.Close()
 	return errors.Join(errs...)
 }
 

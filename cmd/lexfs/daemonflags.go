@@ -38,6 +38,7 @@ func (f *daemonFlags) add(cmd *cobra.Command) {
 	s.StringVar(&c.Interface, "interface", "", "use the fastest of the links that match `PATTERN`, such as 'hsn*'")
 	s.StringVar(&c.State, "state", "", "the `DIR` for the job's hidden state, which all nodes must see (default: BACKING)")
 	s.Var((*size.Flag)(&c.Memory), "memory", "all buffers and caches of one daemon (default: 5% of the memory limit, at most 4GiB)")
+	s.StringVar(&c.Spill, "spill", "", "a node-local `DIR` for extents that do not fit in --memory; each node fills in ${VAR} and {node}")
 	s.Var((*size.Flag)(&c.Extent), "extent", "the unit of ownership and of flushing; on Lustre, rounded up to whole stripes")
 	s.Var(oneOf(&c.Placement, "striped", "rows"), "placement", "how extents are dealt to nodes")
 	s.Var(oneOf(&c.Consistency, "posix", "session"), "consistency", "accepted for older scripts; both mean that every node sees a write at once")

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"github.com/rs/zerolog"
 	"github.com/spf13/cobra"
@@ -78,6 +79,9 @@ func (f *jobFlags) plan(cmd *cobra.Command, backing string) (mountctl.Plan, *rul
 		if info, err := os.Stat(f.rulesFile); err != nil || !info.Mode().IsRegular() {
 			return p, nil, exit.Errorf(exit.Usage, "--rules %s: every daemon reads the rules, so save them in a file that all nodes see", f.rulesFile)
 		}
+	}
+	if c.Spill != "" && !strings.HasPrefix(c.Spill, "$") {
+		f.config.Spill = mounts.Absolute(c.Spill)
 	}
 	pass := func(flag *pflag.Flag) {
 		if flag.Changed && !slices.Contains([]string{"job", "nodes", "state", "peer-timeout", "join-timeout"}, flag.Name) {

@@ -11,6 +11,7 @@ type Counters struct {
 	WritesOut      int64 `json:"writes_out"`
 	BytesOut       int64 `json:"bytes_out"`
 	PartialFlushes int64 `json:"partial_flushes"` // extents flushed early for want of memory
+	BytesSpilled   int64 `json:"bytes_spilled"`
 	Reads          int64 `json:"reads"`
 	BytesRead      int64 `json:"bytes_read"`
 	Loads          int64 `json:"loads"`
@@ -32,6 +33,7 @@ func (c *Counters) Add(o Counters) {
 	c.WritesOut += o.WritesOut
 	c.BytesOut += o.BytesOut
 	c.PartialFlushes += o.PartialFlushes
+	c.BytesSpilled += o.BytesSpilled
 	c.Reads += o.Reads
 	c.BytesRead += o.BytesRead
 	c.Loads += o.Loads

@@ -9,6 +9,7 @@ package daemon
 
 import (
 	"errors"
+	"os"
 	"strconv"
 	"time"
 
@@ -17,6 +18,7 @@ import (
 	"github.com/lexfs/lexfs/internal/backing/lustre"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
 	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/mounts"
 	"github.com/lexfs/lexfs/internal/size"
 	"github.com/lexfs/lexfs/internal/state"
 	"github.com/lexfs/lexfs/internal/version"
@@ -36,6 +38,7 @@ const (
 // Config describes one daemon.
 type Config struct {
 	Backing, Mountpoint, State string // {node} in these stands for Node
+	Spill                      string // with {node} and ${VAR} yet to be filled in
 	Job                        string
 	Node, Nodes                int
 	Listen, Interface          string
@@ -69,6 +72,21 @@ func (c *Config) Check() error {
 		return exit.Errorf(exit.Usage, "%w", err)
 	}
 	return nil
+}
+
+// spillDir returns this node's spill directory, or "" if it has none.
+func (c *Config) spillDir() (dir string, err error) {
+	dir = os.Expand(mounts.ForNode(c.Spill, c.Node), func(name string) string {
+		value := os.Getenv(name)
+		if value == "" {
+			err = exit.Errorf(exit.Usage, "--spill %q: %q is not set on node %d", c.Spill, name, c.Node)
+		}
+		return value
+	})
+	if dir == "" {
+		return "", err
+	}
+	return mounts.Absolute(dir), err
 }
 
 func (c *Config) striping() lustre.Striping {

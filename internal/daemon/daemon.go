@@ -132,6 +132,9 @@ func (d *Daemon) progress() *zerolog.Event {
 
 func (d *Daemon) prepare() (err error) {
 	c := &d.cfg
+	if c.Spill, err = c.spillDir(); err != nil {
+		return err
+	}
 	if d.files, err = mounts.OpenDir("the backing directory", c.Backing, backing.Options{Striping: c.striping()}, c.Log); err != nil {
 		return err
 	}
@@ -174,7 +177,7 @@ func (d *Daemon) assemble() (err error) {
 	background := c.Drain == "background"
 	d.node, err = shuffle.New(shuffle.Config{
 		Node: c.Node, Nodes: c.Nodes, Wire: d.wire, Backing: d.files, Journal: d.journal, Memory: c.Memory, Extent: c.Extent,
-		Background: background, Log: c.Log,
+		Background: background, Spill: c.Spill, Log: c.Log,
 	})
 	if err != nil {
 		return exit.Errorf(exit.Unable, "node %d cannot start: %w", c.Node, err)

@@ -75,6 +75,7 @@ func (snapshot collector) Collect(out chan<- prometheus.Metric) {
 		{"writes_out_total", "Writes to the backing.", float64(total.WritesOut)},
 		{"out_bytes_total", "Bytes written to the backing.", float64(total.BytesOut)},
 		{"partial_flushes_total", "Extents flushed early for want of memory.", float64(total.PartialFlushes)},
+		{"spilled_bytes_total", "Bytes that waited in the --spill directory.", float64(total.BytesSpilled)},
 		{"reads_total", "Reads from applications.", float64(total.Reads)},
 		{"read_bytes_total", "Bytes read by applications.", float64(total.BytesRead)},
 		{"loads_total", "Reads from the backing.", float64(total.Loads)},

@@ -69,7 +69,7 @@ var remedies = []struct {
 		// Waiting for memory behind a slow backing is only back-pressure. Flushing early is waste.
 		helps: func(f File) bool { return f.PartialFlushes > f.WritesOut/10 },
 		advice: func(f File) string {
-			return fmt.Sprintf("%d of %d flushes came early for want of memory, and %s was stored for %s written. Raise --memory",
+			return fmt.Sprintf("%d of %d flushes came early for want of memory, and %s was stored for %s written. Raise --memory, or add --spill",
 				f.PartialFlushes, f.WritesOut, size.Format(f.BytesOut), size.Format(f.BytesIn))
 		},
 	},

@@ -88,17 +88,18 @@ func (m *memory) work() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for len(m.queue) > 0 {
-		if m.mayPutOff() {
+		// While memory lasts, flushes leave the processors and the network to the burst.
+		if m.inBurst() && len(m.waiters) == 0 && m.held < m.cfg.Memory/2 {
 			m.mu.Unlock()
 			time.Sleep(burstPause / 2)
 			m.mu.Lock()
 			continue
 		}
 		first := lowest(m.queue, func(e *extent) *extent { return e })
-		e, short := m.queue[first], len(m.waiters) > 0
+		e, short, burst := m.queue[first], len(m.waiters) > 0, m.inBurst()
 		if m.queue = slices.Delete(m.queue, first, first+1); m.holders[e] {
 			m.mu.Unlock()
-			e.evict(short)
+			e.evict(short, burst)
 			m.mu.Lock()
 		}
 		m.evicting--
@@ -107,10 +108,10 @@ func (m *memory) work() {
 	m.workers--
 }
 
-// mayPutOff reports whether flushes should leave the processors and the network to writers. Under
-// --drain background the application goes on as soon as its burst is in memory.
-func (m *memory) mayPutOff() bool {
-	return m.cfg.Background && len(m.waiters) == 0 && m.held < m.cfg.Memory/2 && time.Since(m.taken) < burstPause
+// inBurst reports whether writes are coming in under --drain background, where the application goes on as
+// soon as its last one has returned.
+func (m *memory) inBurst() bool {
+	return m.cfg.Background && (len(m.waiters) > 0 || time.Since(m.taken) < burstPause)
 }
 
 // dirtied makes sure of a sweep, for an extent that was only cached until now.

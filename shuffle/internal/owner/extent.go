@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/lexfs/lexfs/shuffle/internal/buffer"
+	"github.com/lexfs/lexfs/shuffle/internal/spill"
 )
 
 // use is what an extent's buffer is being kept for. It tells memory which one to take away first.
@@ -26,13 +27,15 @@ type extent struct {
 
 	mu        sync.Mutex
 	buf       *buffer.Buffer
-	writer    *File         // whose bytes are dirty
-	asking    chan struct{} // closed when somebody's wait for a buffer ends
-	loaded    bool          // its clean bytes equal the file's
-	early     int           // bytes of it that an earlier buffer held, and had to flush
-	served    int           // bytes read from it
-	readAhead bool          // it has started the loading of the next ones
-	removed   bool          // from its table
+	writer    *File           // whose bytes are dirty
+	asking    chan struct{}   // closed when somebody's wait for a buffer ends
+	loaded    bool            // its clean bytes equal the file's
+	early     int             // bytes of it that an earlier buffer held, and had to flush
+	segments  []spill.Segment // its older dirty bytes, the oldest first
+	spilled   int             // how many those are
+	served    int             // bytes read from it
+	readAhead bool            // it has started the loading of the next ones
+	removed   bool            // from its table
 
 	cost int64 // of its buffer; guarded by memory.mu
 
@@ -53,8 +56,8 @@ func (f *File) sizeFor(index int64, n int) int {
 }
 
 // lock returns an extent, locked, with a buffer of at least n bytes; or nil if w does not allow the wait.
-func (f *File) lock(index int64, n int, w wait) (*extent, error) {
-	t, memory := f.current(), f.owner.memory
+func (f *File) lock(t *table, index int64, n int, w wait) (*extent, error) {
+	memory := f.owner.memory
 	for {
 		e := t.at(f.owner, index)
 		e.mu.Lock()
@@ -70,7 +73,9 @@ func (f *File) lock(index int64, n int, w wait) (*extent, error) {
 			}
 			continue
 		}
-		e.asking = make(chan struct{})
+		if e.asking = make(chan struct{}); e.spilled > 0 {
+			n = int(f.extent)
+		}
 		e.mu.Unlock()
 
 		b, err := memory.acquire(request{e, f.sizeFor(index, n), f.meter}, w)
@@ -105,6 +110,9 @@ func (e *extent) adopt(b *buffer.Buffer) {
 	e.owner.memory.lend(e)
 }
 
+// written returns how many bytes the extent has had towards being full. Overwrites may count twice.
+func (e *extent) written() int64 { return int64(e.buf.Dirty() + e.spilled + e.early) }
+
 // free gives up the buffer, dirty or not.
 func (e *extent) free() {
 	if e.buf != nil {
@@ -118,6 +126,7 @@ func (e *extent) discard() {
 	e.mu.Lock()
 	defer e.unlock()
 	e.free()
+	e.dropSegments()
 }
 
 // setIdle makes a clean extent the first to go when memory is short.
@@ -129,9 +138,9 @@ func (e *extent) setIdle() {
 	}
 }
 
-// unlock unlocks the extent, which ends if it has no buffer and expects none.
+// unlock unlocks the extent, which ends if it holds nothing and expects no buffer.
 func (e *extent) unlock() {
-	if e.buf == nil && e.asking == nil && !e.removed {
+	if e.buf == nil && e.asking == nil && e.spilled == 0 && !e.removed {
 		e.removed = true
 		e.table.remove(e)
 	}

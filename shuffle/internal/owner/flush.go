@@ -18,18 +18,25 @@ const (
 	maxEarly = 32 << 10
 )
 
-// evict flushes the extent and frees its buffer. short says that somebody is waiting for the memory.
-func (e *extent) evict(short bool) {
+// evict frees the extent's buffer. short says that somebody is waiting for the memory, and burst that the
+// application should not wait for the backing. Dirty bytes are spilled during a burst, or to wait for the
+// rest of their extent. Otherwise they are flushed.
+func (e *extent) evict(short, burst bool) {
 	e.mu.Lock()
 	defer e.unlock()
-	if e.buf != nil && e.buf.Dirty() > 0 {
-		f := e.writer
-		if e.noteEarly(f.extent); short && e.early > 0 {
-			f.meter.Add(counters.Counters{PartialFlushes: 1}, time.Now(), meter.Untimed)
-		}
-		f.flush(e)
+	defer e.free()
+	if e.buf == nil || e.buf.Dirty() == 0 {
+		return
 	}
-	e.free()
+	f := e.writer
+	waits := e.written() < f.extent && (short || e.spilled > 0)
+	if (burst || waits) && f.spill(e) || f.restore(e) != nil {
+		return
+	}
+	if e.noteEarly(f.extent); short && e.early > 0 {
+		f.meter.Add(counters.Counters{PartialFlushes: 1}, time.Now(), meter.Untimed)
+	}
+	f.flush(e)
 }
 
 // noteEarly remembers how much of the extent has been flushed, so that the rest need not wait for it.
@@ -93,18 +100,9 @@ func (f *File) Drain(durable bool) error {
 	f.draining.Lock()
 	defer f.draining.Unlock()
 	t := f.table.Load()
-	_ = parallel.Each(t.sorted(), flushesAtOnce, func(e *extent) error {
-		e.mu.Lock()
-		defer e.unlock()
-		if e.buf != nil && e.buf.Dirty() > 0 {
-			if f.flush(e); e.loaded && f.record.Err() == nil {
-				e.setIdle()
-			} else {
-				e.free()
-			}
-		}
-		return nil
-	})
+	if err := parallel.Each(t.sorted(), flushesAtOnce, f.drain); err != nil {
+		return f.record.Fail(err)
+	}
 	if t != nil {
 		t.mu.Lock()
 		t.early = nil
@@ -119,4 +117,28 @@ func (f *File) Drain(durable bool) error {
 		return f.record.Fail(err)
 	}
 	return f.record.Err()
+}
+
+func (f *File) drain(e *extent) (err error) {
+	if e.mu.Lock(); e.buf == nil && e.spilled > 0 {
+		e.mu.Unlock()
+		if e, err = f.lock(e.table, e.index, int(f.extent), patiently); err != nil {
+			return err
+		}
+	}
+	defer e.unlock()
+	if e.buf == nil {
+		return nil
+	}
+	if err = f.restore(e); e.buf.Dirty() > 0 {
+		f.flush(e)
+	} else if e.loaded {
+		return nil
+	}
+	if e.loaded && f.record.Err() == nil {
+		e.setIdle()
+	} else {
+		e.free()
+	}
+	return err
 }

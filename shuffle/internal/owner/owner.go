@@ -1,5 +1,6 @@
 // Package owner holds the extents that one node owns: it applies fragments to them, flushes them when
 // they are full, loads them for readers and keeps them cached, all within a fixed budget of memory.
+// What does not fit may wait in a spill file.
 //
 // Locks are taken in this order: File.loading, File.draining, extent.mu, Owner.mu, then any one of claims.mu,
 // table.mu and memory.mu. Nobody waits for memory, or for a recall, while holding an extent. A flush
@@ -13,6 +14,7 @@ import (
 	"github.com/lexfs/lexfs/internal/parallel"
 	"github.com/lexfs/lexfs/shuffle/internal/meter"
 	"github.com/lexfs/lexfs/shuffle/internal/proto"
+	"github.com/lexfs/lexfs/shuffle/internal/spill"
 )
 
 // Storage is an owner's way to the backing file.
@@ -36,10 +38,11 @@ type Record interface {
 // Config describes one node's owner.
 type Config struct {
 	Node       int
-	Memory     int64 // for extents
-	Scratch    int   // the size of a piece of scratch memory
-	Strides    int64 // how many strides all claims together may hold
-	Background bool  // --drain background
+	Memory     int64       // for extents
+	Scratch    int         // the size of a piece of scratch memory
+	Strides    int64       // how many strides all claims together may hold
+	Background bool        // --drain background
+	Spill      *spill.File // may be nil
 	Tasks      *parallel.Tasks
 }
 

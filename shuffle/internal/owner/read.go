@@ -123,7 +123,14 @@ func (e *extent) afterRead(n, length int, ofBlock bool) {
 // load makes the whole buffer equal to the file.
 func (f *File) load(e *extent) error {
 	began := time.Now()
-	if err := f.fillHoles(e, 0, len(e.buf.Data)); err != nil {
+	err := f.restore(e)
+	if e.buf.Dirty() > 0 {
+		f.noteDirty(e)
+	}
+	if err == nil {
+		err = f.fillHoles(e, 0, len(e.buf.Data))
+	}
+	if err != nil {
 		if e.buf.Dirty() == 0 {
 			e.free()
 		}
@@ -204,12 +211,12 @@ func (f *File) loadAhead(t *table, index int64, ofBlock bool) {
 	if f.forgotten || f.table.Load() != t {
 		return
 	}
-	e, _ := f.lock(index, int(f.extent), ifPlenty)
+	e, _ := f.lock(t, index, int(f.extent), ifPlenty)
 	if e == nil {
 		return
 	}
 	defer e.unlock()
-	if !e.loaded && e.buf.Dirty() == 0 && f.load(e) == nil && !ofBlock {
+	if !e.loaded && e.buf.Dirty() == 0 && e.spilled == 0 && f.load(e) == nil && !ofBlock {
 		e.setIdle()
 	}
 }

@@ -71,6 +71,7 @@ func (f *File) endEpoch(unchanged bool) {
 			e.setIdle()
 		} else {
 			e.free()
+			e.dropSegments()
 		}
 		e.unlock()
 	}

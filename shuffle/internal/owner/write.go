@@ -41,7 +41,6 @@ func (f *File) Write(from int, m *proto.Message, payload buffer.Source) (done in
 	return done, t.end.Load(), nil
 }
 
-// unlockAfterWrite unlocks the extent, and has it flushed if no more of it is to come.
 func (f *File) unlockAfterWrite(e *extent) {
 	defer e.unlock()
 	if e.buf.Dirty() == 0 {
@@ -50,7 +49,12 @@ func (f *File) unlockAfterWrite(e *extent) {
 		}
 		return
 	}
-	fill := int64(e.buf.Dirty() + e.early)
+	f.noteDirty(e)
+}
+
+// noteDirty tells memory how full an extent has become, and has it flushed if no more of it is to come.
+func (f *File) noteDirty(e *extent) {
+	fill := e.written()
 	e.writer = f
 	if e.use.Swap(dirty) != dirty {
 		f.owner.memory.dirtied()
@@ -71,7 +75,7 @@ func (f *File) Reserve(room proto.Room) (ample bool, err error) {
 	if room.Extent < 0 || room.Len <= 0 || int64(room.Len) > f.extent {
 		return false, proto.ErrMalformed
 	}
-	e, err := f.lock(room.Extent, room.Len, patiently)
+	e, err := f.lock(f.current(), room.Extent, room.Len, patiently)
 	if err != nil {
 		return false, f.record.Fail(err)
 	}
@@ -83,7 +87,7 @@ func (f *File) Reserve(room proto.Room) (ample bool, err error) {
 // under the extent's lock, so that a read cannot see a later write and miss an earlier one in a batch.
 func (f *File) lockUnclaimed(fr *layout.Fragment, n int, w wait, by access) (*extent, error) {
 	for {
-		e, err := f.lock(fr.Extent, n, w)
+		e, err := f.lock(f.current(), fr.Extent, n, w)
 		if e == nil {
 			return nil, err
 		}
