@@ -30,6 +30,9 @@ func attrOf(st *unix.Stat_t, k inodes.Kind) fuse.Attr {
 }
 
 func (fs *filesystem) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
+	if in.Flags()&fuse.FUSE_GETATTR_FH != 0 {
+		return fs.status(fs.beforeRead(fs.handles.get(in.Fh()), &out.Attr))
+	}
 	var fresh bool
 	if out.Attr, fresh = fs.inodes.Recall(in.NodeId, in.Pid); fresh {
 		return fuse.OK
@@ -38,11 +41,7 @@ func (fs *filesystem) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.A
 	defer h.giveBack()
 	var err error
 	fs.afterWalk(&in.InHeader, path, func() { err = fs.describe(n, path, h, &out.Attr) })
-	if n.Kind == inodes.Passthrough && in.Flags()&fuse.FUSE_GETATTR_FH != 0 {
-		// The kernel is about to read, and will trust its pages if the time is unchanged, but Lustre's
-		// times are whole seconds. So it is told a new one. stat(2) asks without a handle.
-		out.Mtimensec = (out.Mtimensec + n.Reads.Add(1)) % 1e9
-	}
+	n.Pages.Told(int64(out.Size))
 	return fs.status(err)
 }
 
@@ -114,6 +113,7 @@ func (fs *filesystem) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.A
 	}
 	if err == nil {
 		err = fs.describe(n, path, h, &out.Attr)
+		n.Pages.Told(int64(out.Size))
 	}
 	return fs.status(err)
 }

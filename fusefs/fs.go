@@ -1,7 +1,7 @@
 // Package fusefs turns FUSE operations into calls on shuffle, checkpoint and backing.
 //
-// The kernel may cache nothing: names and attributes have no lifetime, and files use direct I/O.
-// Passthrough files alone go through the page cache, so that they can be mapped.
+// Names and attributes have no lifetime in the kernel, and files use direct I/O. Only descriptors that may be
+// mapped go through the page cache: those of passthrough files, and read-only ones of files that nobody writes.
 //
 // Each calling thread has its own inode for a regular file; package inodes says why. An inode is reached through
 // one of its open handles if it has any, which works whatever has become of its name, and otherwise by its path.
@@ -24,6 +24,7 @@ import (
 
 	"github.com/lexfs/lexfs/fusefs/internal/door"
 	"github.com/lexfs/lexfs/fusefs/internal/inodes"
+	"github.com/lexfs/lexfs/fusefs/internal/pages"
 	"github.com/lexfs/lexfs/fusefs/internal/walks"
 	"github.com/lexfs/lexfs/internal/coalesce"
 	"github.com/lexfs/lexfs/internal/control"
@@ -43,6 +44,7 @@ type filesystem struct {
 	inodes  *inodes.Table[*handle]
 	handles *handles
 	retries retries
+	pages   pages.Cache
 	walks   walks.Table
 	lookups coalesce.Group[string, found]
 

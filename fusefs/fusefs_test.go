@@ -19,6 +19,7 @@ import (
 	"github.com/lexfs/lexfs/internal/backing"
 	"github.com/lexfs/lexfs/internal/checkpoint"
 	"github.com/lexfs/lexfs/internal/locks"
+	"github.com/lexfs/lexfs/internal/previous"
 	"github.com/lexfs/lexfs/internal/wire"
 	"github.com/lexfs/lexfs/layout"
 	"github.com/lexfs/lexfs/shuffle"
@@ -49,7 +50,8 @@ func unmounted(t testing.TB, fault backing.Fault) *filesystem {
 	node, err := shuffle.New(shuffle.Config{Nodes: 1, Wire: e, Backing: dir, Memory: 64 << 20, Extent: 4 << 20, Log: zerolog.Nop()})
 	must(t, err)
 	fs, err := newFilesystem(Config{Mountpoint: t.TempDir(), Node: node, Locks: locks.New(e), Backing: dir, Log: zerolog.Nop(),
-		Blocks: checkpoint.NewMount(checkpoint.MountConfig{Node: node, Wire: e, Backing: dir, Job: "job", Log: zerolog.Nop()})})
+		Previous: previous.New(previous.Config{Node: node, Wire: e, Backing: dir}),
+		Blocks:   checkpoint.NewMount(checkpoint.MountConfig{Node: node, Wire: e, Backing: dir, Job: "job", Log: zerolog.Nop()})})
 	must(t, err)
 	t.Cleanup(func() {
 		fs.OnUnmount()

@@ -8,8 +8,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/fusefs/internal/inodes"
+	"github.com/lexfs/lexfs/fusefs/internal/pages"
 	"github.com/lexfs/lexfs/internal/checkpoint"
 	"github.com/lexfs/lexfs/internal/locks"
+	"github.com/lexfs/lexfs/internal/previous"
 	"github.com/lexfs/lexfs/layout"
 )
 
@@ -29,6 +31,12 @@ type handle struct {
 	content content            // nil for a directory
 	key     locks.Key
 	inode   *inode
+
+	direct bool        // opened with O_DIRECT
+	cached atomic.Bool // reads a shuffled file through the page cache
+	pages  *pages.Copy // nil unless it can read a shuffled file
+	opened locks.Stamp // of a passthrough file that may be mapped for writing
+	tally  *previous.Tally
 
 	borrowed  sync.WaitGroup // calls on the inode that are using it
 	admission admission
@@ -50,6 +58,7 @@ type inode = inodes.Inode[*handle]
 
 func (h *handle) Key() locks.Key { return h.key }
 func (h *handle) Writable() bool { return h.flags&unix.O_ACCMODE != unix.O_RDONLY }
+func (h *handle) Cached() bool   { return h.cached.Load() }
 func (h *handle) Lend()          { h.borrowed.Add(1) }
 
 // giveBack ends a loan from the inode table, which may have had no handle to lend.

@@ -9,6 +9,7 @@ import (
 
 	"github.com/lexfs/lexfs/fusefs/internal/inodes"
 	"github.com/lexfs/lexfs/internal/control"
+	"github.com/lexfs/lexfs/internal/previous"
 	"github.com/lexfs/lexfs/layout"
 )
 
@@ -59,6 +60,9 @@ func (fs *filesystem) write(h *handle, w writeRequest) (done int, err error) {
 		_, err = h.content.Append(w.data)
 	default:
 		err = h.content.Write(view, w.off, w.data)
+	}
+	if !appending {
+		h.tally.Wrote(view, w.off, int64(done))
 	}
 	switch {
 	case err != nil:
@@ -127,6 +131,11 @@ func (fs *filesystem) Fallocate(_ <-chan struct{}, in *fuse.FallocateIn) fuse.St
 }
 
 func (fs *filesystem) resize(h *handle, path string, size int64) error {
+	if size == 0 && fs.Rules.KeepsPrevious(path) && fs.stillNamed(h, path) == nil {
+		if err := fs.Previous.Before(previous.EmptyOpen, path); err != nil {
+			return err
+		}
+	}
 	if h.described.Load() {
 		st, err := h.content.Stat()
 		if err == nil && st.Size != size {
@@ -140,6 +149,11 @@ func (fs *filesystem) resize(h *handle, path string, size int64) error {
 }
 
 func (fs *filesystem) truncatePath(k inodes.Kind, path string, size int64, thread uint32) error {
+	if size == 0 {
+		if err := fs.keepBeforeEmptying(path); err != nil {
+			return err
+		}
+	}
 	h, err := fs.open(path, k, unix.O_WRONLY, 0, thread)
 	if err != nil {
 		return err

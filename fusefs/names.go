@@ -9,6 +9,8 @@ import (
 
 	"github.com/lexfs/lexfs/fusefs/internal/inodes"
 	"github.com/lexfs/lexfs/internal/backing"
+	"github.com/lexfs/lexfs/internal/checkpoint/rules"
+	"github.com/lexfs/lexfs/internal/previous"
 )
 
 // hiddenPrefix starts the names of a job's state, of unpublished checkpoints and of the control file.
@@ -130,7 +132,12 @@ func (fs *filesystem) Readlink(_ <-chan struct{}, in *fuse.InHeader) ([]byte, fu
 }
 
 func (fs *filesystem) Unlink(_ <-chan struct{}, in *fuse.InHeader, name string) fuse.Status {
-	return fs.remove(in, name, fs.Blocks.Unlink)
+	return fs.remove(in, name, func(path string) error {
+		if err := fs.Previous.Before(previous.Remove, path); err != nil {
+			return err
+		}
+		return fs.Blocks.Unlink(path)
+	})
 }
 
 func (fs *filesystem) Rmdir(_ <-chan struct{}, in *fuse.InHeader, name string) fuse.Status {
@@ -163,6 +170,12 @@ func (fs *filesystem) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldName, newN
 	}
 	if strings.HasPrefix(fs.self, from+"/") || strings.HasPrefix(fs.self, to+"/") {
 		return fuse.EBUSY
+	}
+	// A kept copy that is being put back must not be replaced first.
+	if in.Flags == 0 && from != to+rules.PreviousSuffix {
+		if err := fs.Previous.Before(previous.Remove, to); err != nil {
+			return fs.status(err)
+		}
 	}
 	tree := fs.inodes.IsDir(from) || fs.inodes.IsDir(to)
 	err := fs.Blocks.Rename(from, to, uint(in.Flags), in.Pid)

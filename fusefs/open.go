@@ -9,6 +9,7 @@ import (
 
 	"github.com/lexfs/lexfs/fusefs/internal/inodes"
 	"github.com/lexfs/lexfs/fusefs/internal/passthrough"
+	"github.com/lexfs/lexfs/internal/previous"
 	"github.com/lexfs/lexfs/layout"
 	"github.com/lexfs/lexfs/shuffle"
 )
@@ -16,16 +17,7 @@ import (
 // openFlags keeps the flags that mean something below. O_APPEND comes again with each write, but a
 // passthrough file needs it from the start: a GlusterFS server hears of it only then.
 func openFlags(flags uint32) int {
-	return int(flags) & (unix.O_ACCMODE | unix.O_CREAT | unix.O_EXCL | unix.O_TRUNC | unix.O_SYNC | unix.O_APPEND)
-}
-
-// kernelFlags chooses between direct I/O and the page cache, which would cut an append in two at a
-// page's edge and let another node's come between.
-func kernelFlags(k inodes.Kind, flags uint32) uint32 {
-	if k == inodes.Passthrough && flags&unix.O_APPEND == 0 {
-		return 0
-	}
-	return fuse.FOPEN_DIRECT_IO
+	return int(flags) & (unix.O_ACCMODE | unix.O_CREAT | unix.O_EXCL | unix.O_TRUNC | unix.O_SYNC | unix.O_APPEND | unix.O_DIRECT)
 }
 
 // open returns a handle that the kernel does not know of yet.
@@ -34,14 +26,14 @@ func (fs *filesystem) open(path string, k inodes.Kind, flags int, mode, thread u
 	if err != nil {
 		return nil, err
 	}
-	h := &handle{fh: fh, flags: flags}
+	h := &handle{fh: fh, flags: flags &^ unix.O_DIRECT, direct: flags&unix.O_DIRECT != 0}
 	h.view.Store(layout.Identity)
 	switch k {
 	case inodes.Control:
 		h.content = fs.controls.Open(fs.Control)
 	case inodes.Block:
 		var b block
-		b.Block, err = fs.Blocks.Open(path, flags, mode, thread)
+		b.Block, err = fs.Blocks.Open(path, h.flags, mode, thread)
 		h.content, h.key.Name = b, path
 	default:
 		err = fs.openOrdinary(h, path, k, mode, thread)
@@ -68,6 +60,11 @@ func (fs *filesystem) openOrdinary(h *handle, path string, k inodes.Kind, mode, 
 			h.payload, described = fs.Blocks.Described(path)
 		}
 	}
+	if flags&(unix.O_TRUNC|unix.O_EXCL) == unix.O_TRUNC {
+		if err := fs.keepBeforeEmptying(path); err != nil {
+			return err
+		}
+	}
 	if described && flags&unix.O_TRUNC != 0 {
 		// An open that is going to be refused must not cost the file its description.
 		if err := fs.mayWrite(path); err != nil {
@@ -81,7 +78,7 @@ func (fs *filesystem) openOrdinary(h *handle, path string, k inodes.Kind, mode, 
 	h.described.Store(described)
 	if k == inodes.Shuffled {
 		var s shuffled
-		if s.Handle, err = fs.Node.Open(path, flags, mode, shuffle.OpenOptions{}); err == nil {
+		if s.Handle, h.tally, err = fs.Previous.Open(path, flags, mode, shuffle.OpenOptions{Watch: watchFor(flags, h.direct)}); err == nil {
 			h.content, h.key.Ino = s, s.Ino()
 		}
 		return err
@@ -100,6 +97,17 @@ func (fs *filesystem) openOrdinary(h *handle, path string, k inodes.Kind, mode, 
 	h.content = passthrough.New(f, flags, func(err error) { fs.Node.Report(path, err) })
 	h.key.Ino = st.Ino
 	return nil
+}
+
+// keepBeforeEmptying applies keep_previous, unless the caller is going to be refused.
+func (fs *filesystem) keepBeforeEmptying(path string) error {
+	if !fs.Rules.KeepsPrevious(path) {
+		return nil
+	}
+	if err := fs.mayWrite(path); err != nil {
+		return err
+	}
+	return fs.Previous.Before(previous.Empty, path)
 }
 
 func (fs *filesystem) mayWrite(path string) error {
@@ -130,8 +138,8 @@ func (fs *filesystem) adopt(n *inode, h *handle, thread, flags uint32, out *fuse
 	if flags&unix.O_TRUNC != 0 {
 		h.writer.Store(thread)
 	}
+	out.Fh, out.OpenFlags = h.fh, fs.choosePages(h)
 	fs.handles.put(h)
-	out.Fh, out.OpenFlags = h.fh, kernelFlags(n.Kind, flags)
 	return nil
 }
 
@@ -210,7 +218,7 @@ func (fs *filesystem) create(path string, k inodes.Kind, in *fuse.CreateIn) (*ha
 func (fs *filesystem) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 	h := fs.handles.get(in.Fh)
 	h.admission.revoke()
-	h.unflushed.Store(false)
+	wrote := h.unflushed.Swap(false)
 	var err error
 	writer := h.writer.Load()
 	killed := writer != 0 && writerKilled(in.Pid, writer)
@@ -222,6 +230,10 @@ func (fs *filesystem) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 		err = h.content.Flush()
 	}
 	err = cmp.Or(err, h.header.Close(in.Pid, writer != 0))
+	if wrote {
+		fs.published(h)
+		h.tally.Report()
+	}
 	fs.deliverIfLocked(h)
 	_ = fs.Locks.Flush(h.key, h.fh, in.LockOwner) // a dead home has dropped them already
 	return fs.status(err)
@@ -238,6 +250,9 @@ func (fs *filesystem) release(h *handle) {
 	_ = fs.Locks.Release(h.key, h.fh) // as in Flush
 	fs.inodes.Detach(h.inode, h)
 	h.borrowed.Wait()
+	if h.pages != nil {
+		h.pages.Close()
+	}
 	fs.discard(h)
 }
 

@@ -25,6 +25,7 @@ import (
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/locks"
 	"github.com/lexfs/lexfs/internal/mounts"
+	"github.com/lexfs/lexfs/internal/previous"
 	"github.com/lexfs/lexfs/shuffle"
 )
 
@@ -35,6 +36,7 @@ type Config struct {
 	Locks      *locks.Table
 	Backing    *backing.Dir
 	Rules      *rules.Rules // may be nil
+	Previous   *previous.Keeper
 	Blocks     *checkpoint.Mount
 	Memory     int64 // --memory
 	AllowRoot  bool  // root may enter the mount too
@@ -58,7 +60,7 @@ func Mount(c Config) (*Server, error) {
 	if err != nil {
 		return nil, exit.Errorf(exit.Unable, "cannot mount at %s: %w", c.Mountpoint, err)
 	}
-	served := inflight.Bound(fs, c.Memory, func(err error) { c.Node.Report(".", err) })
+	served := inflight.Bound(caching{fs}, c.Memory, func(err error) { c.Node.Report(".", err) })
 	if c.AllowRoot {
 		served = guard.Admit(served, uint32(os.Geteuid()))
 	}
@@ -68,7 +70,7 @@ func Mount(c Config) (*Server, error) {
 		FsName:             mounts.Subtype,
 		DirectMount:        os.Geteuid() == 0,
 		MaxWrite:           inflight.BufferSize,
-		MaxBackground:      64,
+		MaxBackground:      256, // each rank that reads through the page cache has two reads ahead
 		EnableLocks:        true,
 		DisableSplice:      true,
 		DisableReadDirPlus: true, // its answers would expire at once
@@ -117,6 +119,7 @@ func newFilesystem(c Config) (*filesystem, error) {
 	if inside, err := filepath.Rel(c.Backing.Path(), c.Mountpoint); err == nil && inside != "." && filepath.IsLocal(inside) {
 		fs.self = inside
 	}
+	c.Node.OnChange(fs.pages.Changed)
 	c.Node.OnDirRenamed(func(from, to string, flags uint) { fs.inodes.Move(from, to, flags, true) })
 	return fs, nil
 }

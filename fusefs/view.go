@@ -26,7 +26,7 @@ const (
 
 func (fs *filesystem) Ioctl(_ <-chan struct{}, in *fuse.IoctlIn, arg []byte, _ *fuse.IoctlOut, reply []byte) fuse.Status {
 	h := fs.handles.get(in.Fh)
-	_, ordinary := h.content.(shuffled)
+	ordinary := fs.takesViews(h)
 	switch {
 	case ordinary && in.Cmd == ioctlProbe:
 		copy(reply, signature)
@@ -40,6 +40,9 @@ func (fs *filesystem) Ioctl(_ <-chan struct{}, in *fuse.IoctlIn, arg []byte, _ *
 		if view != nil {
 			h.view.Store(view)
 			h.interposed.Store(true)
+			if h.cached.Load() {
+				h.pages.Forget()
+			}
 			if view != layout.Identity {
 				fs.views.Add(1)
 			}

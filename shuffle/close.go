@@ -17,7 +17,7 @@ func (h *Handle) Flush() error {
 	f := h.file
 	err := h.closeWrites(!h.blocks && !f.node.cfg.Background)
 	f.mu.Lock()
-	h.justClosed = true
+	h.justClosed, h.changed = true, false
 	f.mu.Unlock()
 	return err
 }

@@ -40,9 +40,8 @@ type file struct {
 	batches   atomic.Int32    // filling, or on their way
 	sent      atomic.Int64    // bytes written to other nodes
 	attached  atomic.Bool     // the home knows of this node as an owner
-	watched   atomic.Bool
-	crowded   atomic.Bool   // an owner is short of memory, so writes ask for room first
-	freshAt   atomic.Uint64 // the version for which this node's own descriptor last dropped its cache
+	crowded   atomic.Bool     // an owner is short of memory, so writes ask for room first
+	freshAt   atomic.Uint64   // the version for which this node's own descriptor last dropped its cache
 	forgotten atomic.Bool
 
 	// gate is shared by every read and write that begins here. The home closes it to truncate.
@@ -131,13 +130,6 @@ func (n *Node) notified(i proto.Info, thaw bool) error {
 	if thaw {
 		f.thaw()
 	}
-	// While the gate is closed, the watcher might wait for a read that cannot begin.
-	f.mu.Lock()
-	frozen := f.frozen
-	f.mu.Unlock()
-	if tell := n.changed.Load(); tell != nil && f.watched.Load() && !frozen {
-		(*tell)(i.Ino)
-	}
 	return nil
 }
 
@@ -209,6 +201,9 @@ func (f *file) end() proto.Progress {
 	p := proto.Progress{Epoch: f.Info().Epoch, Size: f.size.Load()}
 	if f.state != reading {
 		p.Modified = f.modified.UnixNano()
+	}
+	for h := range f.handles {
+		p.Unfinished = p.Unfinished || h.changed
 	}
 	if o := f.owned.Progress(); o.Epoch == p.Epoch {
 		p.Size, p.Modified = max(p.Size, o.Size), max(p.Modified, o.Modified)

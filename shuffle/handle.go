@@ -36,6 +36,7 @@ type Handle struct {
 
 	// These are guarded by file.mu.
 	state      handleState
+	changed    bool // it has written or resized the file since its last close
 	justClosed bool // its last call was a close, so its release may be on the way
 	calls      int  // writes in progress
 	lastWrite  time.Time
@@ -46,23 +47,6 @@ func (h *Handle) Ino() uint64 { return h.file.Info().Ino }
 
 // Inode reaches the backing file's attributes.
 func (h *Handle) Inode() backing.Inode { return h.file.storage.Either().Inode() }
-
-// OnChange sets who is told that a watched file may be changing: before the first write after a quiet
-// spell, after a truncate or a change from outside, and when a writer closes or syncs. The change waits
-// for tell to return.
-func (n *Node) OnChange(tell func(ino uint64)) { n.changed.Store(&tell) }
-
-// Watch has OnChange called for the file while this node has it open. It reports whether nobody is
-// writing it now.
-func (h *Handle) Watch() (quiet bool, err error) {
-	f := h.file
-	f.watched.Store(true)
-	i, err := askHome(f, proto.Watch, none{})
-	if err == nil {
-		f.learn(i)
-	}
-	return i.Quiet, err
-}
 
 // Size returns the size of the file, with every write that has returned on any node.
 func (h *Handle) Size() (int64, error) {
@@ -117,6 +101,9 @@ func (h *Handle) reshape(c proto.Change) error {
 	if err := errors.Join(f.Err(), f.node.refuseWrites(h.blocks)); err != nil {
 		return f.refused(err)
 	}
+	f.mu.Lock()
+	h.changed = true
+	f.mu.Unlock()
 	_, err := f.changes.Do(c, func() (none, error) { return askHome(f, proto.Reshape, c) })
 	if proto.LosesData(err) {
 		return f.refused(f.failAndWait(err))

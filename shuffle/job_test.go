@@ -254,6 +254,7 @@ func (j *journal) Fail(_ uint64, path string, _ uint64, _ string) error {
 func (j *journal) Interrupt(_ uint64, path string, _ uint64) error {
 	return j.do(func() { j.interrupted = append(j.interrupted, path) })
 }
+func (j *journal) Damaged(uint64) bool  { return false }
 func (j *journal) Emptied(uint64) error { return nil }
 
 func (j *journal) has(path string) (found bool) {

@@ -125,6 +125,7 @@ func (noJournal) Begin(uint64, string, uint64) error        { return nil }
 func (noJournal) End(uint64) error                          { return nil }
 func (noJournal) Fail(uint64, string, uint64, string) error { return nil }
 func (noJournal) Interrupt(uint64, string, uint64) error    { return nil }
+func (noJournal) Damaged(uint64) bool                       { return false }
 func (noJournal) Emptied(uint64) error                      { return nil }
 
 // Close frees the node's memory and descriptors. What Finish has not stored is lost. Close the wire

@@ -21,6 +21,7 @@ type OpenOptions struct {
 	// so writes may wait in batches with no claim. Its caller decides when it is drained, and whether it
 	// is complete.
 	Blocks bool
+	Watch  Watch
 }
 
 // openKind is what an open tells the home.
@@ -31,6 +32,8 @@ const (
 	canWrite
 	forWriting
 	creating
+	watchingIfFew
+	watching
 )
 
 // Open opens a regular file with the flags of open(2). O_APPEND is the caller's to honour, by Append.
@@ -66,7 +69,7 @@ func (n *Node) join(h *Handle, path string, flags int, mode uint32, o OpenOption
 		return err
 	}
 	req := proto.OpenRequest{
-		Ino: st.Ino, Path: path, Name: o.Name, Seen: proto.MeasureOf(&st, began), Access: access, Writes: h.writes, Blocks: o.Blocks,
+		Ino: st.Ino, Path: path, Name: o.Name, Seen: proto.MeasureOf(&st, began), Access: access, Writes: h.writes, Blocks: o.Blocks, Watch: o.Watch,
 		Creates: flags&(unix.O_TRUNC|unix.O_CREAT) != 0 && st.Size == 0,
 	}
 	d := n.storage.Hold(st.Ino)
@@ -103,6 +106,7 @@ func (n *Node) join(h *Handle, path string, flags int, mode uint32, o OpenOption
 func kindOf(req *proto.OpenRequest) (k openKind) {
 	for kind, is := range map[openKind]bool{
 		canRead: req.Access != unix.O_WRONLY, canWrite: req.Access != unix.O_RDONLY, forWriting: req.Writes, creating: req.Creates && req.Writes,
+		watchingIfFew: req.Watch == WatchIfFew, watching: req.Watch == WatchAlways,
 	} {
 		if is {
 			k |= kind
@@ -148,7 +152,6 @@ func (f *file) remove(h *Handle) (ended proto.Opens) {
 	}
 	if len(f.handles) == 0 {
 		ended.All, f.opens.All, f.opened = f.opens.All, 0, 0
-		f.watched.Store(false)
 		f.node.inUse.Add(-1)
 	}
 	return ended

@@ -47,14 +47,15 @@ func (n *Node) serveHome() {
 	serve(n, proto.Lookup, func(_ int, ino uint64) (proto.LookupReply, error) { return n.home.Lookup(ino) })
 	serve(n, proto.StoreInode, func(_ int, req proto.StoreRequest) (none, error) { return none{}, n.home.StoreInode(req) })
 	serve(n, proto.SyncUnder, func(_ int, dir string) (none, error) { return none{}, n.home.SyncUnder(dir) })
+	serve(n, proto.AskCondition, func(_ int, ino uint64) (proto.Condition, error) { return n.home.Condition(ino) })
 	serve(n, proto.Moved, n.moved)
 	serveRecord(n, proto.Attach, func(r record, from int, _ none) (proto.Info, error) { return r.Attach(from) })
-	serveRecord(n, proto.Watch, func(r record, from int, _ none) (proto.Info, error) { return r.Watch(from) })
+	serveRecord(n, proto.StartWatch, record.Watch)
 	serveRecord(n, proto.Activate, record.Activate)
 	serveRecord(n, proto.Close, func(r record, from int, req proto.CloseRequest) (none, error) { return none{}, r.Close(from, req) })
 	serveRecord(n, proto.Release, func(r record, from int, o proto.Opens) (none, error) { return none{}, r.Release(from, o) })
 	serveRecord(n, proto.Size, func(r record, from int, _ none) (proto.SizeReply, error) { return r.Size(from) })
-	serveRecord(n, proto.Store, func(r record, _ int, durable bool) (none, error) { return none{}, r.Store(durable) })
+	serveRecord(n, proto.Store, func(r record, from int, durable bool) (none, error) { return none{}, r.StoreFor(from, durable) })
 	serveRecord(n, proto.Reshape, func(r record, from int, c proto.Change) (none, error) { return none{}, r.Reshape(from, c) })
 	serveRecord(n, proto.BeginAppend, func(r record, _ int, _ none) (int64, error) { return r.BeginAppend() })
 	serveRecord(n, proto.EndAppend, func(r record, _ int, _ none) (none, error) { return none{}, r.EndAppend() })
@@ -72,6 +73,10 @@ func (m members) Notify(node int, i proto.Info) error {
 	return errorOf(proto.Notify.Call(m.wire, node, i))
 }
 func (m members) Thaw(node int, i proto.Info) error { return errorOf(proto.Thaw.Call(m.wire, node, i)) }
+
+func (m members) Changed(node int, i proto.Info) error {
+	return errorOf(proto.Changed.Call(m.wire, node, i))
+}
 
 func (m members) Freeze(node int, i proto.Info) (proto.Progress, error) {
 	return proto.Freeze.Call(m.wire, node, i)
@@ -113,6 +118,7 @@ func serveFile[Req, Rep any](n *Node, m wire.Method[proto.About[Req], Rep], hand
 func (n *Node) serveMember() {
 	serve(n, proto.Notify, func(_ int, i proto.Info) (none, error) { return none{}, n.notified(i, false) })
 	serve(n, proto.Thaw, func(_ int, i proto.Info) (none, error) { return none{}, n.notified(i, true) })
+	serve(n, proto.Changed, func(_ int, i proto.Info) (none, error) { return none{}, n.tellChanged(i) })
 	serve(n, proto.Freeze, n.freeze)
 	serve(n, proto.Alter, n.alter)
 	serveFile(n, proto.Collect, func(f *file, _ int, patience time.Duration) (proto.Progress, error) { return f.collect(patience) })

@@ -131,7 +131,7 @@ func (h *Handle) beginWrite() error {
 	if h.state != unclosed {
 		f.unclosed++
 	}
-	h.state, h.justClosed = unclosed, false
+	h.state, h.justClosed, h.changed = unclosed, false, true
 	h.calls++
 	f.calls++
 	active := f.state == writing

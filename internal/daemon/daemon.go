@@ -20,6 +20,7 @@ import (
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/locks"
 	"github.com/lexfs/lexfs/internal/mounts"
+	"github.com/lexfs/lexfs/internal/previous"
 	"github.com/lexfs/lexfs/internal/report"
 	"github.com/lexfs/lexfs/internal/site"
 	"github.com/lexfs/lexfs/internal/state"
@@ -40,6 +41,7 @@ type Daemon struct {
 
 	files, top *backing.Dir // the backing, and where the state is
 	attempt    *state.Attempt
+	previous   *previous.Keeper
 	journal    *state.Journal
 	hello      hello
 	wire       *wire.Endpoint
@@ -183,6 +185,7 @@ func (d *Daemon) assemble() (err error) {
 		return exit.Errorf(exit.Unable, "node %d cannot start: %w", c.Node, err)
 	}
 	d.locks = locks.New(d.wire)
+	d.previous = previous.New(previous.Config{Rules: c.Rules, Node: d.node, Wire: d.wire, Backing: d.files, Job: c.Job, Log: c.Log})
 	d.blocks = checkpoint.NewMount(checkpoint.MountConfig{
 		Rules: c.Rules, Node: d.node, Wire: d.wire, Backing: d.files, Job: c.Job, Processes: process.NewTable(mounts.Resolve(c.Mountpoint)),
 		RowsPlacement: c.Placement == "rows", Background: background, Log: c.Log,
@@ -198,7 +201,7 @@ func (d *Daemon) mount() error {
 	c := &d.cfg
 	server, err := fusefs.Mount(fusefs.Config{
 		Mountpoint: c.Mountpoint, Node: d.node, Locks: d.locks, Backing: d.files, Rules: c.Rules, Blocks: d.blocks,
-		Memory: c.Memory, AllowRoot: c.AllowRoot, Control: d.control, Log: c.Log,
+		Previous: d.previous, Memory: c.Memory, AllowRoot: c.AllowRoot, Control: d.control, Log: c.Log,
 	})
 	var own problems
 	if own.addError(c.Node, err); err == nil {
@@ -264,7 +267,7 @@ func (d *Daemon) Status() report.Node {
 		n.Views, n.DoorBytes = server.Views(), server.DoorBytes()
 	}
 	if d.stored.happened() {
-		n.Warnings = d.blocks.Warnings()
+		n.Warnings = append(d.blocks.Warnings(), d.previous.Warnings()...)
 	}
 	return n
 }

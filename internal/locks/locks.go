@@ -1,4 +1,4 @@
-// Package locks holds a job's fcntl and flock locks.
+// Package locks holds a job's fcntl and flock locks, and keeps two nodes from writing one file through mappings.
 //
 // A file's locks live at one home, picked by a hash of its key. The table knows nothing of the file's
 // bytes, so passthrough files and blocks use it too. Taking a free lock is one message. A request that
@@ -66,6 +66,9 @@ func New(e *wire.Endpoint) *Table {
 	methodCancel.Serve(e, h.cancel)
 	methodTest.Serve(e, h.test)
 	methodClose.Serve(e, h.close)
+	m := &mappings{files: map[Key][2]written{}}
+	methodStamp.Serve(e, m.stamp)
+	methodWriteBack.Serve(e, m.writeBack)
 	e.OnDead(h.peerDied)
 	return &Table{wire: e, hosted: h, taken: map[Key][]taker{}}
 }

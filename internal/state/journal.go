@@ -40,6 +40,7 @@ type Journal struct {
 
 	mu      sync.Mutex
 	ledger  ledger
+	emptied map[uint64]bool // the inodes in older whose records are withdrawn
 	pending []byte
 	queued  uint64 // entries so far
 	urgent  uint64 // the last of them that must be durable
@@ -75,7 +76,7 @@ func (a *Attempt) OpenJournal(files *backing.Dir, node int) (*Journal, error) {
 }
 
 // Inherit names the files that older attempts have left damaged. It must come before any other call.
-func (j *Journal) Inherit(older Damage) { j.older = older }
+func (j *Journal) Inherit(older Damage) { j.older, j.emptied = older, map[uint64]bool{} }
 
 func (j *Journal) name() string { return journalPrefix + strconv.Itoa(j.header.Node) }
 
@@ -129,7 +130,27 @@ func (j *Journal) Emptied(ino uint64) error {
 			_ = f.Close() // without the mark the file stays suspect, which is no reason to fail its writer
 		}
 	}
+	if len(j.older[ino]) > 0 {
+		j.mu.Lock()
+		j.emptied[ino] = true
+		j.mu.Unlock()
+	}
 	return j.record(entry{verb: verbEmpty, ino: ino}, false)
+}
+
+// Damaged reports whether this attempt has recorded a file as failed or interrupted, or an older one has
+// left any record of it.
+func (j *Journal) Damaged(ino uint64) bool {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	for _, entries := range []map[uint64]entry{j.ledger.failed, j.ledger.interrupted} {
+		for _, e := range entries {
+			if e.ino == ino {
+				return true
+			}
+		}
+	}
+	return len(j.older[ino]) > 0 && !j.emptied[ino]
 }
 
 func (j *Journal) record(e entry, durable bool) error {

@@ -8,12 +8,12 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
+	"github.com/lexfs/lexfs/fusefs/internal/pages"
 	"github.com/lexfs/lexfs/internal/control"
 	"github.com/lexfs/lexfs/internal/locks"
 )
@@ -39,6 +39,8 @@ type Handle interface {
 	// Key identifies the file.
 	Key() locks.Key
 	Writable() bool
+	// Cached reports whether it reads a shuffled file through the page cache.
+	Cached() bool
 	// Lend counts one more call that uses the handle without the kernel holding it open.
 	Lend()
 }
@@ -50,7 +52,7 @@ type Inode[H Handle] struct {
 	Format uint32 // the S_IFMT bits, which the kernel does not let change
 	thread uint32 // the caller that it was made for, or 0 if it is shared
 
-	Reads atomic.Uint32 // counts the reads through the page cache
+	Pages pages.Inode
 
 	// Guarded by Table.mu.
 	path    string
@@ -113,8 +115,9 @@ func (t *Table[H]) Enter(path string, k Kind, attr *fuse.Attr, thread uint32) *I
 	format := attr.Mode & unix.S_IFMT
 	i := slices.IndexFunc(known, func(n *Inode[H]) bool {
 		// A block's number outlasts its generation, so an open one may not be what the name now means.
+		// A descriptor that uses the page cache keeps it to itself, since it may be given a view.
 		return n.thread == thread && n.attr.Ino == attr.Ino && n.Kind == k && n.Format == format &&
-			(k != Block || len(n.handles) == 0)
+			(k != Block || len(n.handles) == 0) && (thread == 0 || !slices.ContainsFunc(n.handles, H.Cached))
 	})
 	if i < 0 {
 		t.last++
@@ -124,6 +127,7 @@ func (t *Table[H]) Enter(path string, k Kind, attr *fuse.Attr, thread uint32) *I
 	n := known[i]
 	n.lookups++
 	n.attr = *attr
+	n.Pages.Told(int64(attr.Size))
 	if thread != 0 {
 		n.fresh = time.Now().Add(t.FreshFor)
 	}
@@ -259,6 +263,13 @@ func (t *Table[H]) Borrow(id uint64) (_ *Inode[H], path string, h H) {
 	h = n.handles[len(n.handles)-1]
 	h.Lend()
 	return n, n.path, h
+}
+
+// Private reports whether an inode has one handle, and no lookup will lead to it while that uses the page cache.
+func (t *Table[H]) Private(n *Inode[H]) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return n.thread != 0 && len(n.handles) == 1
 }
 
 // PathOf returns an inode's latest path.

@@ -31,8 +31,8 @@ func New(f backing.File, flags int, report func(error)) *File {
 	return &File{File: f, appending: flags&unix.O_APPEND != 0, report: report}
 }
 
-// checked makes an error stick to the handle, and returns the first that did.
-func (f *File) checked(err error) error {
+// Fail makes an error, if any, stick to the handle, and returns the first that did.
+func (f *File) Fail(err error) error {
 	if err != nil && f.failed.CompareAndSwap(nil, new(err)) {
 		f.report(err)
 	}
@@ -45,7 +45,7 @@ func (f *File) checked(err error) error {
 // unlessRefused makes an error stick only if the backing failed, and not if it merely refused, as it may an fallocate mode.
 func (f *File) unlessRefused(err error) error {
 	if errors.Is(err, unix.EIO) || errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) {
-		return f.checked(err)
+		return f.Fail(err)
 	}
 	return err
 }
@@ -69,7 +69,7 @@ func (f *File) Write(_ *layout.View, off int64, p []byte) error { return f.write
 func (f *File) Append(p []byte) (int64, error) { return 0, f.write(p, 0, true) }
 
 func (f *File) write(p []byte, off int64, appending bool) error {
-	if err := f.checked(nil); err != nil {
+	if err := f.Fail(nil); err != nil {
 		return err
 	}
 	f.mu.RLock()
@@ -80,13 +80,13 @@ func (f *File) write(p []byte, off int64, appending bool) error {
 		f.mu.Lock()
 		defer f.mu.Unlock()
 		if err := f.SetAppend(appending); err != nil {
-			return f.checked(err)
+			return f.Fail(err)
 		}
 		f.appending = appending
 	}
 	_, err := f.WriteAt(p, off)
 	f.dirty.Store(true)
-	return f.checked(err)
+	return f.Fail(err)
 }
 
 func (f *File) Deliver() error {
@@ -99,11 +99,11 @@ func (f *File) Flush() error {
 	f.flushing.Lock()
 	defer f.flushing.Unlock()
 	if !f.dirty.Swap(false) {
-		return f.checked(nil)
+		return f.Fail(nil)
 	}
-	return f.checked(f.Settle())
+	return f.Fail(f.Settle())
 }
 
 func (f *File) Abandon() error { return f.Flush() }
-func (f *File) Sync() error    { return f.checked(f.File.Sync()) }
-func (f *File) Release() error { return errors.Join(f.Flush(), f.checked(f.Close())) }
+func (f *File) Sync() error    { return f.Fail(f.File.Sync()) }
+func (f *File) Release() error { return errors.Join(f.Flush(), f.Fail(f.Close())) }

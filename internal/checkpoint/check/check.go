@@ -21,6 +21,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
+	"github.com/lexfs/lexfs/internal/checkpoint/rules"
 	"github.com/lexfs/lexfs/internal/exit"
 )
 
@@ -229,8 +230,10 @@ func (r metered) ReadAt(p []byte, off int64) (int, error) {
 
 func gone(err error) bool { return errors.Is(err, fs.ErrNotExist) }
 
-// newer orders by time, and within one tick of the clock by name, with ckpt.10 after ckpt.9.
+// newer orders by time, and within one tick of the clock by name, with ckpt.10 after ckpt.9 and a
+// file after its kept copy.
 func newer(a, b finding) int {
 	x, y := a.File, b.File
-	return -cmp.Or(x.Modified.Compare(y.Modified), cmp.Compare(len(x.Path), len(y.Path)), strings.Compare(x.Path, y.Path))
+	p, q := strings.TrimSuffix(x.Path, rules.PreviousSuffix), strings.TrimSuffix(y.Path, rules.PreviousSuffix)
+	return -cmp.Or(x.Modified.Compare(y.Modified), cmp.Compare(len(p), len(q)), strings.Compare(p, q), cmp.Compare(len(y.Path), len(x.Path)))
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/bmatcuk/doublestar/v4"
 
+	"github.com/lexfs/lexfs/internal/checkpoint/rules"
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/glob"
 )
@@ -16,7 +17,8 @@ import (
 // It checks them newest first, logs those that it passes over, and returns the verdicts on the files too.
 //
 // The glob is relative to each directory in paths, or failing that to the working directory. Any file in
-// paths is a candidate too, which is what a glob without quotes comes to.
+// paths is a candidate too, which is what a glob without quotes comes to. So is the copy that
+// keep_previous has kept of a name that matches.
 func Latest(pattern string, paths []string, o Options) (latest string, files []File, err error) {
 	c, err := newChecker(o)
 	if err != nil {
@@ -29,7 +31,11 @@ func Latest(pattern string, paths []string, o Options) (latest string, files []F
 	if strings.HasSuffix(pattern, "/") {
 		return c.latestDirectory(pattern, candidates)
 	}
-	found, _, err := c.find(candidates)
+	kept, err := expand(pattern+rules.PreviousSuffix, paths)
+	if err != nil {
+		return "", nil, err
+	}
+	found, _, err := c.find(slices.Concat(candidates, kept))
 	if err != nil {
 		return "", nil, err
 	}

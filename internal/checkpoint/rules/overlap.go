@@ -60,10 +60,10 @@ func (r *Rules) checkOverlap(a *Array, earlier []*Array) error {
 	if _, ok := r.Match(name); !ok {
 		return fmt.Errorf("blocks: %q overlaps the name of a description, which is file with .json added", a.Blocks)
 	}
-	if r.globbed(name) {
+	if globbed(r.passthrough, name) {
 		return fmt.Errorf("blocks: %q overlaps passthrough: both match %q", a.Blocks, name)
 	}
-	if name := a.File.sample(); r.globbed(name) {
+	if name := a.File.sample(); globbed(r.passthrough, name) {
 		return fmt.Errorf("file: %q overlaps passthrough: both match %q", a.File, name)
 	}
 	return nil

@@ -78,19 +78,17 @@ func parse(text []byte, lookup func(string) (string, bool)) (*Rules, error) {
 		}
 		return nil, err
 	}
-	top.allow("passthrough", "array")
-	r := &Rules{passthrough: top.texts("passthrough")}
-	globCost := 0
-	for _, text := range r.passthrough {
-		cost, err := glob.Check(text)
-		if globCost += cost; err != nil {
-			top.fail("passthrough", "%v", err)
-		} else if text == "" || text[0] == '/' {
-			top.fail("passthrough", "%q is not a glob relative to the mount", text)
-		}
+	top.allow("passthrough", "keep_previous", "array")
+	passthrough, globCost := top.globs("passthrough")
+	keepPrevious, keepCost := top.globs("keep_previous")
+	r := &Rules{passthrough: passthrough, keepPrevious: keepPrevious}
+	if globCost*keepCost > maxComparisons {
+		top.fail("keep_previous", "the globs are too long to be compared with those of passthrough")
 	}
-	if globCost > maxGlobs {
-		top.fail("passthrough", "the globs have more than the limit of %d bytes, with every choice in braces written out", maxGlobs)
+	for _, text := range r.keepPrevious {
+		if top.err == nil && globbed(r.passthrough, text) {
+			top.fail("keep_previous", "%q is under passthrough too, and lexfs cannot tell when such a file is whole", text)
+		}
 	}
 	arrays, ok := top.values["array"].([]any)
 	if !ok && top.has("array") {
@@ -115,9 +113,32 @@ func parse(text []byte, lookup func(string) (string, bool)) (*Rules, error) {
 	return r, r.checkOverlaps(globCost)
 }
 
+// globs returns a list of globs and what matching them costs. It returns none if any is at fault, since that
+// one might take very long to match.
+func (t *table) globs(key string) (globs []string, total int) {
+	globs = t.texts(key)
+	for _, text := range globs {
+		cost, err := glob.Check(text)
+		if total += cost; err != nil {
+			t.fail(key, "%v", err)
+		} else if text == "" || text[0] == '/' {
+			t.fail(key, "%q is not a glob relative to the mount", text)
+		}
+	}
+	if total > maxGlobs {
+		t.fail(key, "the globs have more than the limit of %d bytes, with every choice in braces written out", maxGlobs)
+	}
+	if t.err != nil {
+		return nil, 0
+	}
+	return globs, total
+}
+
 func parseArray(t *table) (*Array, error) {
-	if t.has("passthrough") {
-		t.fail("passthrough", "must come before the first [[array]]")
+	for _, key := range []string{"passthrough", "keep_previous"} {
+		if t.has(key) {
+			t.fail(key, "must come before the first [[array]]")
+		}
 	}
 	t.allow("blocks", "file", "global", "grid", "element", "order", "rank_order", "cuts", "halo", "edge", "offset",
 		"swap", "records", "subrecord", "marker_order", "prefix", "prefix_portable", "first_rank", "name", "dtype", "header", "part")

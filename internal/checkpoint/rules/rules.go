@@ -21,9 +21,10 @@ const hiddenPrefix = ".lexfs-"
 
 // Rules is a checked rules file. A nil *Rules has no rules. Paths are relative to the mount.
 type Rules struct {
-	Arrays      []*Array
-	byFile      []*Array // the more literal text a file pattern has, the better its claim to a name
-	passthrough []string
+	Arrays       []*Array
+	byFile       []*Array // the more literal text a file pattern has, the better its claim to a name
+	passthrough  []string
+	keepPrevious []string
 }
 
 // Array is one [[array]] rule.
@@ -53,15 +54,30 @@ func dotted(dimensions []int64) string {
 // Passthrough reports whether a file goes straight to the backing. A glob without a slash is matched
 // against the last element of the path. Block names never pass through.
 func (r *Rules) Passthrough(name string) bool {
-	if r == nil || !r.globbed(name) {
+	if r == nil || !globbed(r.passthrough, name) {
 		return false
 	}
 	_, block := r.Match(name)
 	return !block
 }
 
-func (r *Rules) globbed(name string) bool {
-	return slices.ContainsFunc(r.passthrough, func(glob string) bool {
+// PreviousSuffix ends the name of the copy that keep_previous keeps.
+const PreviousSuffix = ".prev"
+
+// KeepsPrevious reports whether keep_previous names a file. It never names a kept copy or a checkpoint,
+// the description of either, a block or a passthrough file.
+func (r *Rules) KeepsPrevious(name string) bool {
+	if r == nil || !globbed(r.keepPrevious, name) || hidden(name) || globbed(r.passthrough, name) {
+		return false
+	}
+	file := strings.TrimSuffix(name, ".json")
+	_, final := r.MatchFile(file)
+	_, block := r.Match(name)
+	return !strings.HasSuffix(file, PreviousSuffix) && !final && !block
+}
+
+func globbed(globs []string, name string) bool {
+	return slices.ContainsFunc(globs, func(glob string) bool {
 		if strings.Contains(glob, "/") {
 			return doublestar.MatchUnvalidated(strings.TrimPrefix(glob, "./"), name)
 		}
@@ -71,11 +87,11 @@ func (r *Rules) globbed(name string) bool {
 
 // Digest is equal for rules that mean the same, after ${VAR} has been filled in. It is empty for no rules.
 func (r *Rules) Digest() string {
-	if r == nil || len(r.Arrays)+len(r.passthrough) == 0 {
+	if r == nil || len(r.Arrays)+len(r.passthrough)+len(r.keepPrevious) == 0 {
 		return ""
 	}
 	h := sha256.New()
-	fmt.Fprintf(h, "%q", r.passthrough)
+	fmt.Fprintf(h, "%q %q", r.passthrough, r.keepPrevious)
 	for _, a := range r.Arrays {
 		fmt.Fprintf(h, "%q %q %t %v", a.Blocks, a.File, a.PrefixPortable, a.Spec)
 	}

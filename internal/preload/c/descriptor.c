@@ -53,7 +53,8 @@ static void reopen(struct file *f) {
   trim(MOST_OPEN - 1);
   if (open_count == MOST_OPEN) return;
   int flags = f->amode & MPI_MODE_RDONLY ? O_RDONLY : f->amode & MPI_MODE_WRONLY ? O_WRONLY : O_RDWR;
-  int fd = TEMP_FAILURE_RETRY(open(f->absolute, flags | O_CLOEXEC)), limit = descriptor_limit();
+  /* Without O_DIRECT, lexfs would let a descriptor that only reads use the page cache. */
+  int fd = TEMP_FAILURE_RETRY(open(f->absolute, flags | O_CLOEXEC | O_DIRECT)), limit = descriptor_limit();
   /* A new descriptor gets the lowest free number, so a high one shows that few are left. */
   if (fd >= 0 || errno == EMFILE) allowance = fd >= 0 && fd < limit - limit / 4 ? limit / SHARE_OF_LIMIT : 0;
   if (fd < 0) return;

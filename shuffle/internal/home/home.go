@@ -24,6 +24,8 @@ import (
 type Members interface {
 	// Notify tells a member the latest.
 	Notify(node int, i proto.Info) error
+	// Changed is Notify for a watcher. It returns once the member has brought its copies up to date.
+	Changed(node int, i proto.Info) error
 	// Freeze waits for the member's reads and writes to end, and holds back new ones until Thaw.
 	Freeze(node int, i proto.Info) (proto.Progress, error)
 	Thaw(node int, i proto.Info) error
@@ -52,6 +54,8 @@ type Journal interface {
 	Interrupt(id uint64, path string, ino uint64) error
 	// Emptied says that nothing is left of the file's earlier contents.
 	Emptied(ino uint64) error
+	// Damaged reports whether a file is recorded as failed or interrupted, or was left in flight by an older job.
+	Damaged(ino uint64) bool
 }
 
 // Config describes one node's home.

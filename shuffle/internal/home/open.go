@@ -37,7 +37,7 @@ func (h *Home) recordFor(from int, req *proto.OpenRequest) *Record {
 		home: h, id: proto.NewID(h.issued, h.cfg.Node, h.cfg.Nodes), ino: req.Ino, blocks: req.Blocks,
 		members: map[int]*member{}, appending: make(chan struct{}, 1), failed: make(chan struct{}),
 		inState: [memberStates]nodes{writing: {}, paused: {}, closed: {}},
-		owners:  nodes{}, leased: nodes{}, watching: nodes{}, unflushed: nodes{}, unsynced: nodes{},
+		owners:  nodes{}, leased: nodes{}, watching: nodes{}, watchingIfFew: nodes{}, unflushed: nodes{}, unsynced: nodes{},
 	}
 	r.info = proto.Info{
 		ID: r.id, Ino: r.ino, Path: req.Path, Name: req.Name, Placement: req.Placement,
@@ -76,7 +76,7 @@ func (r *Record) open(from int, req *proto.OpenRequest) (i proto.Info, err error
 	if req.Creates {
 		_ = r.journal() // the reply carries any error
 	}
-	return r.tell(from), nil
+	return r.Watch(from, req.Watch)
 }
 
 // admit counts an open. It needs r.mu.
@@ -140,7 +140,10 @@ func (r *Record) refresh(from int, req *proto.OpenRequest) (err error) {
 	if err != nil || !r.needsEpoch(from, req) {
 		return err
 	}
-	return r.remeasure(from, shares)
+	if err = r.remeasure(from, shares); err == nil && !shares {
+		r.announce(proto.Nobody)
+	}
+	return err
 }
 
 // Attach makes a node an owner, which takes part in truncates and is asked for the size.
@@ -153,19 +156,6 @@ func (r *Record) Attach(from int) (proto.Info, error) {
 	r.member(from)
 	r.owners[from] = 0
 	return r.infoFor(from), nil
-}
-
-// Watch has a node notified of every writer's start, close and sync, for as long as it has the file open.
-func (r *Record) Watch(from int) (proto.Info, error) {
-	r.mu.Lock()
-	known := r.info.Watched
-	r.watching[from], r.info.Watched = 0, true
-	r.info.Version++
-	r.mu.Unlock()
-	if !known {
-		r.notify(r.snapshot(r.inState[writing], r.inState[paused]))
-	}
-	return r.tell(from), nil
 }
 
 // Release takes back some of a node's opens.
@@ -188,6 +178,7 @@ func (r *Record) release(node int, m *member, opens proto.Opens) {
 	}
 	if m.opens.All == 0 {
 		delete(r.watching, node)
+		delete(r.watchingIfFew, node)
 	}
 	r.schedule()
 }

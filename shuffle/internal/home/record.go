@@ -63,11 +63,12 @@ type Record struct {
 	journaling sync.Mutex
 	journaled  string // the path under which the journal has the file in flight, if it does
 
-	shared    coalesce.Group[operation, proto.None]
-	notices   sync.WaitGroup // one that came after the record's end would bring the file back
-	appending chan struct{}  // full while an append is in progress
-	failing   sync.Once
-	failed    chan struct{}
+	shared        coalesce.Group[operation, proto.None]
+	announcements coalesce.Group[int, proto.None]
+	notices       sync.WaitGroup // one that came after the record's end would bring the file back
+	appending     chan struct{}  // full while an append is in progress
+	failing       sync.Once
+	failed        chan struct{}
 
 	mu      sync.Mutex
 	info    proto.Info
@@ -77,6 +78,7 @@ type Record struct {
 	inState [memberStates]nodes
 
 	owners, leased, watching nodes
+	watchingIfFew            nodes // nil once it has had too many
 	// The owners that were written to since their last drain or sync, and when that was reported.
 	unflushed, unsynced nodes
 
@@ -182,7 +184,9 @@ func each(nodes []int, call func(node int) error) error {
 }
 
 // notify tells members the latest. One that cannot be told is dead, which memberDied deals with.
-func (r *Record) notify(nodes []int) {
+func (r *Record) notify(nodes []int) { r.send(nodes, r.home.cfg.Members.Notify) }
+
+func (r *Record) send(nodes []int, call func(node int, i proto.Info) error) {
 	r.mu.Lock()
 	if r.state == retired || len(nodes) == 0 {
 		r.mu.Unlock()
@@ -191,7 +195,7 @@ func (r *Record) notify(nodes []int) {
 	r.notices.Add(1)
 	r.mu.Unlock()
 	defer r.notices.Done()
-	_ = each(nodes, func(node int) error { return r.home.cfg.Members.Notify(node, r.tell(node)) })
+	_ = each(nodes, func(node int) error { return call(node, r.tell(node)) })
 }
 
 func (r *Record) err() error {

@@ -106,6 +106,7 @@ func (r *Record) Reshape(from int, c proto.Change) error {
 		err = r.touch(from)
 	} else {
 		err = r.whileFrozen(func() error { return r.alter(from, c) })
+		r.announce(proto.Nobody)
 	}
 	if err == nil && c.Kind == proto.ChangeSize && c.Size == 0 {
 		err = r.home.cfg.Journal.Emptied(r.ino)

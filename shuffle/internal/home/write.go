@@ -38,9 +38,6 @@ func (r *Record) takeIdle(node int, p proto.Progress, to memberState) {
 // Activate lets a node write: the journal has the file in flight, and no node holds a lease.
 func (r *Record) Activate(from int, p proto.Progress) (proto.Info, error) {
 	r.mu.Lock()
-	if r.info.Quiet {
-		maps.Copy(r.leased, r.watching)
-	}
 	r.take(p)
 	r.member(from).activation, r.activated = p.Activation, r.events
 	r.info.Seen, r.lastWrite = nil, time.Now().UnixNano()
@@ -53,7 +50,7 @@ func (r *Record) Activate(from int, p proto.Progress) (proto.Info, error) {
 	var holders []int
 	for node := range r.leased {
 		// A node with no open gets the latest when it opens, and the writer gets it in the reply.
-		if _, watches := r.watching[node]; watches || node != from && r.members[node].opens.All > 0 {
+		if node != from && r.members[node].opens.All > 0 {
 			holders = append(holders, node)
 		}
 	}
@@ -72,7 +69,7 @@ func (r *Record) Close(from int, req proto.CloseRequest) error {
 	r.schedule()
 	last := r.unclosed() == 0
 	r.mu.Unlock()
-	r.notify(r.snapshot(r.watching))
+	r.announce(from)
 	if last && req.Drain {
 		return r.Store(false)
 	}
@@ -139,9 +136,6 @@ func (r *Record) store(durable bool) error {
 		r.setState(to)
 	}
 	r.mu.Unlock()
-	if durable {
-		r.notify(r.snapshot(r.watching))
-	}
 	return r.journal()
 }
 

@@ -22,17 +22,18 @@ func about[Req, Rep any](name string) wire.Method[About[Req], Rep] {
 
 // Calls to the home of an inode, which may have no record of it.
 var (
-	Open       = wire.NewMethod[OpenRequest, OpenReply]("shuffle.Open")
-	Lookup     = wire.NewMethod[uint64, LookupReply]("shuffle.Lookup")
-	StoreInode = wire.NewMethod[StoreRequest, None]("shuffle.StoreInode")
-	SyncUnder  = wire.NewMethod[string, None]("shuffle.SyncUnder")
-	Moved      = wire.NewMethod[Move, None]("shuffle.Moved")
+	Open         = wire.NewMethod[OpenRequest, OpenReply]("shuffle.Open")
+	Lookup       = wire.NewMethod[uint64, LookupReply]("shuffle.Lookup")
+	StoreInode   = wire.NewMethod[StoreRequest, None]("shuffle.StoreInode")
+	SyncUnder    = wire.NewMethod[string, None]("shuffle.SyncUnder")
+	AskCondition = wire.NewMethod[uint64, Condition]("shuffle.Condition")
+	Moved        = wire.NewMethod[Move, None]("shuffle.Moved")
 )
 
 // Calls from a member to the home of a record. Package home says what each does.
 var (
 	Attach      = about[None, Info]("Attach")
-	Watch       = about[None, Info]("Watch")
+	StartWatch  = about[Watch, Info]("Watch")
 	Activate    = about[Progress, Info]("Activate")
 	Close       = about[CloseRequest, None]("Close")
 	Release     = about[Opens, None]("Release")
@@ -49,6 +50,7 @@ var (
 // Calls from a home to a member. The interface home.Members says what each does.
 var (
 	Notify  = wire.NewMethod[Info, None]("shuffle.Notify")
+	Changed = wire.NewMethod[Info, None]("shuffle.Changed")
 	Freeze  = wire.NewMethod[Info, Progress]("shuffle.Freeze")
 	Thaw    = wire.NewMethod[Info, None]("shuffle.Thaw")
 	Alter   = wire.NewMethod[Change, Measure]("shuffle.Alter")
@@ -88,7 +90,24 @@ type OpenRequest struct {
 	Access     int    // of the opener's descriptor
 	Writes     bool
 	Blocks     bool
+	Watch      Watch
 	Creates    bool // the file is empty, and the open would have made it or emptied it
+}
+
+// Watch says which changes a member wants to hear of.
+type Watch uint8
+
+// The ways to watch. Package shuffle says what each means.
+const (
+	WatchNever Watch = iota
+	WatchIfFew
+	WatchAlways
+)
+
+// Condition is what a home knows of a file.
+type Condition struct {
+	Opens Opens
+	Whole bool // it has no error, and all who changed it have closed it and were not killed
 }
 
 // OpenReply and LookupReply carry the home's clock, which ticks whenever one of its backing files

@@ -114,6 +114,7 @@ type Progress struct {
 	// next request, and the home then knows that it is out of date.
 	Activation uint64
 	Idle       bool   // the owners have all that it wrote, and it will ask before it writes again
+	Unfinished bool   // one of its handles has changed the file and is not closed; only End reports it
 	Owners     []byte // a bit for each node to which it has written
 }
 

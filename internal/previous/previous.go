@@ -1,0 +1,192 @@
+// Package previous keeps the last whole copy of the files that keep_previous names, as NAME.prev.
+//
+// A name's home, picked by a hash of the name, does the keeping, one request at a time. Ranks that all empty
+// the file therefore keep it once: each of them waits for the first, and then finds nothing to keep.
+//
+// The cheap way moves no bytes. The file gets NAME.prev as a second name, and an empty file takes NAME, which
+// is never absent. It is used when nobody has the file open. Somebody may open it just then, so every open
+// is followed by a question to the home, and is made again if it got the old file. Otherwise the file is copied.
+package previous
+
+import (
+	"cmp"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/rs/zerolog"
+	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/internal/backing"
+	"github.com/lexfs/lexfs/internal/checkpoint/rules"
+	"github.com/lexfs/lexfs/internal/coalesce"
+	"github.com/lexfs/lexfs/internal/wire"
+	"github.com/lexfs/lexfs/layout"
+	"github.com/lexfs/lexfs/shuffle"
+)
+
+var (
+	methodKeep   = wire.NewMethod[keepRequest, wire.None]("previous.keep")
+	methodOpened = wire.NewMethod[string, opened]("previous.opened")
+	methodWrote  = wire.NewMethod[written, wire.None]("previous.wrote")
+)
+
+// staleFor is how long a backing filesystem's client may take to see that a name has a new file.
+const staleFor = 90 * time.Second
+
+// Config is what a Keeper works with.
+type Config struct {
+	Rules   *rules.Rules // may be nil
+	Node    *shuffle.Node
+	Wire    *wire.Endpoint
+	Backing *backing.Dir
+	Job     string
+	Log     zerolog.Logger
+}
+
+// Keeper is one node's part in keeping files. A node's ranks share its messages.
+type Keeper struct {
+	Config
+	home *home
+
+	keeps   coalesce.Group[keepRequest, wire.None]
+	opens   coalesce.Group[string, opened]
+	reports coalesce.Group[version, wire.None]
+
+	mu         sync.Mutex
+	unreported map[version]written
+}
+
+// New registers the keeper's handlers, so it must be called before the endpoint has peers.
+func New(c Config) *Keeper {
+	k := &Keeper{Config: c, home: &home{Config: c, names: map[string]*name{}}, unreported: map[version]written{}}
+	methodKeep.Serve(c.Wire, k.home.keep)
+	methodOpened.Serve(c.Wire, k.home.opened)
+	methodWrote.Serve(c.Wire, k.home.wrote)
+	return k
+}
+
+// An Action is what is about to happen to a file.
+type Action uint8
+
+// The actions before which a file is kept.
+const (
+	Empty     Action = iota // by its name
+	EmptyOpen               // through a descriptor, so the name must keep its inode
+	Remove                  // or replace by a rename
+)
+
+type keepRequest struct {
+	Path   string
+	Action Action
+}
+
+// Before keeps a file if the rules name it and it is whole. After an error, which fails the job, the caller
+// must leave the file alone.
+func (k *Keeper) Before(a Action, path string) error {
+	if !k.Rules.KeepsPrevious(path) {
+		return nil
+	}
+	r := keepRequest{path, a}
+	_, err := k.keeps.Do(r, func() (wire.None, error) { return methodKeep.Call(k.Wire, k.Wire.Home(path, 0), r) })
+	if err != nil {
+		k.Node.Report(path, fmt.Errorf("it could not be kept as %s, so it was left as it is: %w", path+rules.PreviousSuffix, err))
+	}
+	return err
+}
+
+// opened is the home's word on a name, once no keeping is under way.
+type opened struct {
+	Kept    uint64 // the inode that has lost the name, or 0
+	Emptied uint64 // how often the file has been emptied or removed
+	Old     int64  // how much of it holds an earlier dump
+}
+
+// Open is shuffle.Node.Open. It also returns a Tally, if the rules name the file.
+func (k *Keeper) Open(path string, flags int, mode uint32, options shuffle.OpenOptions) (*shuffle.Handle, *Tally, error) {
+	if !k.Rules.KeepsPrevious(path) {
+		h, err := k.Node.Open(path, flags, mode, options)
+		return h, nil, err
+	}
+	h, o, err := k.openCurrent(path, flags&^unix.O_TRUNC, mode, options)
+	if err == nil && flags&unix.O_TRUNC != 0 {
+		defer h.Release() //nolint:errcheck // it wrote nothing, and only keeps the name from changing hands
+		h, err = k.Node.Open(path, flags&^unix.O_EXCL, mode, options)
+		o.Old = 0
+	}
+	return h, &Tally{keeper: k, version: version{path, o.Emptied}, old: o.Old}, err
+}
+
+func (k *Keeper) openCurrent(path string, flags int, mode uint32, options shuffle.OpenOptions) (*shuffle.Handle, opened, error) {
+	for began := time.Now(); ; time.Sleep(time.Since(began) / 4) {
+		h, err := k.Node.Open(path, flags, mode, options)
+		if err != nil {
+			return nil, opened{}, err
+		}
+		o, err := k.opens.Do(path, func() (opened, error) { return methodOpened.Call(k.Wire, k.Wire.Home(path, 0), path) })
+		if err == nil && (o.Kept != h.Ino() || flags&unix.O_EXCL != 0) {
+			return h, o, nil
+		}
+		if err = cmp.Or(err, h.Release()); err != nil || time.Since(began) > staleFor {
+			return nil, o, cmp.Or(err, error(unix.ESTALE))
+		}
+	}
+}
+
+// A Tally counts what one open file writes, so that the job can warn of a file that is rewritten in place.
+// The methods of a nil Tally do nothing.
+type Tally struct {
+	keeper       *Keeper
+	version      version
+	old          int64
+	all, inPlace atomic.Int64
+}
+
+// version is a name between one emptying and the next.
+type version struct {
+	Path    string
+	Emptied uint64
+}
+
+type written struct {
+	Version      version
+	All, InPlace int64
+}
+
+// Wrote counts n bytes at a packed offset of a view.
+func (t *Tally) Wrote(v *layout.View, off, n int64) {
+	if t != nil {
+		t.all.Add(n)
+		t.inPlace.Add(max(min(v.Below(t.old)-off, n), 0))
+	}
+}
+
+// Report hands the counts to the name's home.
+func (t *Tally) Report() {
+	if t == nil || t.all.Load() == 0 {
+		return
+	}
+	k := t.keeper
+	k.mu.Lock()
+	w := k.unreported[t.version]
+	k.unreported[t.version] = written{t.version, w.All + t.all.Swap(0), w.InPlace + t.inPlace.Swap(0)}
+	k.mu.Unlock()
+	_, _ = k.reports.Do(t.version, func() (wire.None, error) { // an error costs only the warning
+		k.mu.Lock()
+		w, due := k.unreported[t.version]
+		delete(k.unreported, t.version)
+		k.mu.Unlock()
+		if !due {
+			return wire.None{}, nil
+		}
+		return methodWrote.Call(k.Wire, k.Wire.Home(w.Version.Path, 0), w)
+	})
+}
+
+// Warnings returns what this node has warned of as a home.
+func (k *Keeper) Warnings() []string {
+	k.home.mu.Lock()
+	defer k.home.mu.Unlock()
+	return k.home.warnings[:len(k.home.warnings):len(k.home.warnings)]
+}

@@ -1,0 +1,354 @@
+package semantics
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/internal/jobtest"
+)
+
+// kernelCopies each copy some of a file at an offset to the end of another, as the kernel does it.
+var kernelCopies = map[string]func(in, out int, at *int64) (int, error){
+	"sendfile":        func(in, out int, at *int64) (int, error) { return unix.Sendfile(out, in, at, 1<<30) },
+	"copy_file_range": func(in, out int, at *int64) (int, error) { return unix.CopyFileRange(in, at, out, nil, 1<<30, 0) },
+	"splice": func(in, out int, at *int64) (int, error) {
+		var pipe [2]int
+		if err := unix.Pipe2(pipe[:], unix.O_CLOEXEC); err != nil {
+			return 0, err
+		}
+		defer unix.Close(pipe[0])
+		defer unix.Close(pipe[1])
+		n, err := unix.Splice(in, at, pipe[1], nil, 32<<10, 0)
+		if n > 0 {
+			_, err = unix.Splice(pipe[0], nil, out, nil, int(n), 0)
+		}
+		return int(n), err
+	},
+}
+
+// copyHolds checks what a copy within the kernel gives, without any call that would tell the kernel the size.
+func copyHolds(t *testing.T, call string, f *os.File, want []byte) {
+	t.Helper()
+	out := open(t, f.Name()+".copy", os.O_RDWR|os.O_CREATE|os.O_TRUNC)
+	defer out.Close()
+	for at, n := int64(0), 1; n > 0; {
+		var err error
+		n, err = kernelCopies[call](fd(f), fd(out), &at)
+		must(t, err)
+	}
+	holds(t, out, want)
+}
+
+func TestKernelCopiesSeeWhatWasClosedOrSynced(t *testing.T) {
+	job := start(t, 2)
+	rewrite := func(size int, publish func(*os.File) error) func(*os.File) ([]byte, error) {
+		return func(f *os.File) ([]byte, error) {
+			p := noise(byte(size), size)
+			_, err := f.WriteAt(p, 0)
+			return p, errors.Join(err, publish(f))
+		}
+	}
+	changes := []func(*os.File) ([]byte, error){
+		rewrite(10_000, (*os.File).Close), // from empty
+		rewrite(10_001, (*os.File).Sync),  // within the last page
+		rewrite(5*extent+2, (*os.File).Close),
+		func(f *os.File) ([]byte, error) {
+			p := noise(3, 5*extent+2)
+			_, err := f.WriteAt(p, 0)
+			return p, errors.Join(err, f.Sync())
+		},
+		func(f *os.File) ([]byte, error) { return noise(3, 5*extent+2)[:3*extent], f.Truncate(3 * extent) },
+		func(f *os.File) ([]byte, error) { return noise(3, 100), f.Truncate(100) },
+		func(f *os.File) ([]byte, error) {
+			return append(noise(3, 100), make([]byte, 9000)...), f.Truncate(9100)
+		},
+	}
+	for call := range kernelCopies {
+		for writer, where := range []string{"this node", "another node"} {
+			for kind, flags := range map[string]int{"read-only": os.O_RDONLY, "read-write": os.O_RDWR, "direct": unix.O_DIRECT} {
+				name := fmt.Sprintf("%s, %s, changed by %s", call, kind, where)
+				t.Run(name, func(t *testing.T) {
+					must(t, os.WriteFile(job.Path(writer, name), nil, 0o644))
+					old := open(t, job.Path(0, name), flags)
+					for _, change := range changes {
+						want, err := change(open(t, job.Path(writer, name), os.O_WRONLY))
+						must(t, err)
+						copyHolds(t, call, old, want)
+					}
+				})
+			}
+		}
+	}
+	t.Run("a descriptor that has written too", func(t *testing.T) {
+		old := create(t, job.Path(0, "both"))
+		put(t, old, 0, []byte("mine"))
+		for node, text := range []string{"this node's", "another node's bytes"} {
+			f := create(t, job.Path(node, "both"))
+			put(t, f, 0, []byte(text))
+			must(t, f.Close())
+			copyHolds(t, "copy_file_range", old, []byte(text))
+		}
+	})
+}
+
+func TestKernelCopiesOfAFileThatManyUpdate(t *testing.T) {
+	job := start(t, 6)
+	var files []*os.File
+	for node := range job.Mounts {
+		files = append(files, create(t, job.Path(node, "shared")))
+	}
+	for step := range byte(3) {
+		want := noise(step, (int(step)+1)*extent)
+		put(t, files[5], 0, want)
+		must(t, files[5].Sync())
+		if step == 0 {
+			stat(t, files[0]) // until its first copy, such a descriptor has only the size that it last saw
+		}
+		copyHolds(t, "copy_file_range", files[0], want)
+	}
+}
+
+func mapShared(t *testing.T, f *os.File, size, protection int) []byte {
+	t.Helper()
+	m, err := unix.Mmap(fd(f), 0, size, protection, unix.MAP_SHARED)
+	must(t, err)
+	t.Cleanup(func() { _ = unix.Munmap(m) }) // the test may have done so
+	return m
+}
+
+// residentPages counts the pages of a mapping that are in the page cache.
+func residentPages(t *testing.T, m []byte) int {
+	t.Helper()
+	resident := make([]byte, len(m)/os.Getpagesize())
+	if _, _, errno := unix.Syscall(unix.SYS_MINCORE, uintptr(unsafe.Pointer(&m[0])), uintptr(len(m)), uintptr(unsafe.Pointer(&resident[0]))); errno != 0 {
+		t.Fatal(errno)
+	}
+	return bytes.Count(resident, []byte{1})
+}
+
+// mappingHolds reads a mapping through a system call. A fault in Go code would keep the runtime from stopping
+// the world for as long as it took.
+func mappingHolds(t *testing.T, m, want []byte) {
+	t.Helper()
+	scratch := filepath.Join(t.TempDir(), "mapping")
+	must(t, os.WriteFile(scratch, m, 0o644))
+	fileHolds(t, scratch, want)
+}
+
+func TestReadOnlyMappings(t *testing.T) {
+	job := start(t, 2)
+	t.Run("follow closes and syncs, and reads follow every write", func(t *testing.T) {
+		want := noise(1, 3*extent)
+		must(t, os.WriteFile(job.Path(0, "input"), want, 0o644))
+		f := open(t, job.Path(1, "input"), os.O_RDONLY)
+		m := mapShared(t, f, len(want), unix.PROT_READ)
+		mappingHolds(t, m, want)
+		for step := range 6 {
+			writer := create(t, job.Path(step%2, "input"))
+			for at := range int64(3) {
+				copy(want[at*extent:], noise(byte(step), 100))
+				put(t, writer, at*extent, want[at*extent:][:100])
+				if step < 3 {
+					holds(t, f, want)
+				}
+			}
+			must(t, []func() error{writer.Close, writer.Sync}[step/2%2]())
+			mappingHolds(t, m, want)
+		}
+	})
+	t.Run("are refused while the file is being written", func(t *testing.T) {
+		writer := create(t, job.Path(0, "output"))
+		create(t, job.Path(1, "output")) // a second node's first open pauses the writer
+		put(t, writer, 0, noise(1, extent))
+		_, err := unix.Mmap(fd(open(t, job.Path(1, "output"), os.O_RDONLY)), 0, extent, unix.PROT_READ, unix.MAP_SHARED)
+		refused(t, "mmap", err, unix.ENODEV)
+	})
+	t.Run("a long read leaves few pages behind", func(t *testing.T) {
+		const size = 24 << 20
+		must(t, os.WriteFile(filepath.Join(job.Backing, "large"), make([]byte, size), 0o644))
+		f := open(t, job.Path(0, "large"), os.O_RDONLY)
+		_, err := io.CopyBuffer(struct{ io.Writer }{io.Discard}, struct{ io.Reader }{f}, make([]byte, 1<<20))
+		must(t, err)
+		if left := residentPages(t, mapShared(t, f, size, unix.PROT_READ)) * os.Getpagesize(); left > size/2 {
+			t.Errorf("%d bytes are in the page cache", left)
+		}
+	})
+	t.Run("numpy", func(t *testing.T) {
+		const python = "/usr/bin/python3"
+		if exec.Command(python, "-c", "import numpy").Run() != nil {
+			jobtest.Skip(t, "%s has no numpy", python)
+		}
+		shell(t, python+` -c '
+import sys, numpy as np
+want = np.arange(100_000.0)
+np.save(sys.argv[1] + "/field.npy", want)
+assert (np.load(sys.argv[2] + "/field.npy", mmap_mode="r") == want).all()' "$@"`, job.Mounts...)
+	})
+}
+
+func TestCachedReadsAndSeeksFollowEveryChange(t *testing.T) {
+	job := start(t, 2)
+	for seed := range uint64(4) {
+		name, random := fmt.Sprint("file", seed), rand.New(rand.NewPCG(seed, 0))
+		must(t, os.WriteFile(job.Path(0, name), nil, 0o644))
+		readers := []*os.File{open(t, job.Path(0, name), os.O_RDONLY), open(t, job.Path(1, name), os.O_RDONLY), create(t, job.Path(0, name))}
+		var want []byte
+		resize := func(size int) { want = append(want, make([]byte, max(size-len(want), 0))...)[:size:size] }
+		writers := []*os.File{readers[2], create(t, job.Path(1, name))}
+		for step := range 120 {
+			writer, reader, off := writers[random.IntN(2)], readers[random.IntN(3)], random.IntN(4*extent)
+			switch random.IntN(9) {
+			case 0, 1, 2:
+				p := noise(byte(step), 1+random.IntN(9000))
+				put(t, writer, int64(off), p)
+				resize(max(len(want), off+len(p)))
+				copy(want[off:], p)
+			case 3:
+				must(t, writer.Truncate(int64(off)))
+				resize(off)
+			case 4:
+				must(t, writer.Sync())
+			case 5:
+				stat(t, reader)
+			case 6:
+				if end, err := reader.Seek(0, io.SeekEnd); end != int64(len(want)) {
+					t.Fatalf("seed %d, step %d: the end is at %d, want %d: %v", seed, step, end, len(want), err)
+				}
+			default:
+				holds(t, reader, want)
+			}
+		}
+	}
+}
+
+// Truncates stop every read, and closes wait for the reads that fill pages.
+func TestCachedReadsAmidClosesAndTruncates(t *testing.T) {
+	const rounds, size = 40, 4 * extent
+	job := start(t, 3)
+	must(t, os.WriteFile(job.Path(0, "busy"), make([]byte, size), 0o644))
+	readers := []*os.File{open(t, job.Path(0, "busy"), os.O_RDONLY), open(t, job.Path(1, "busy"), os.O_RDONLY)}
+	var written, finished atomic.Int32
+	together(t, 6, func(i int) (err error) {
+		if i < 4 { // two threads share each descriptor
+			for got := make([]byte, size); finished.Load() < 2 && err == nil; {
+				least := written.Load()
+				if _, err = readers[i%2].ReadAt(got, 0); err == nil && int32(got[extent]) < least {
+					err = fmt.Errorf("a read gave round %d after round %d was written", got[extent], least)
+				}
+			}
+			return err
+		}
+		defer finished.Add(1)
+		for round := int32(1); round <= rounds && err == nil; round++ {
+			var f *os.File
+			if f, err = os.OpenFile(job.Path(i-3, "busy"), os.O_WRONLY, 0); err != nil {
+				break
+			} else if i == 4 {
+				err = f.Truncate(size + int64(round%2*extent))
+			} else if _, err = f.WriteAt([]byte{byte(round)}, extent); err == nil {
+				written.Store(round)
+			}
+			err = errors.Join(err, f.Close())
+		}
+		return err
+	})
+}
+
+// The released interposer does not ask for a direct descriptor.
+func TestViewsOfACachedDescriptor(t *testing.T) {
+	const runs, run = 300, 1000
+	job := start(t, 2)
+	want := noise(1, 2*runs*run-run/2)
+	must(t, os.WriteFile(job.Path(0, "array"), want, 0o644))
+	library, own := open(t, job.Path(1, "array"), os.O_RDONLY), open(t, job.Path(1, "array"), os.O_RDONLY)
+	for first := range 2 {
+		var packed []byte
+		for at := first * run; at < len(want); at += 2 * run {
+			packed = append(packed, want[at:min(at+run, len(want))]...)
+		}
+		must(t, setView(own, tagRepeat, 2*runs, 2*run, tagRun, int64(first*run), run))
+		for range 2 {
+			holds(t, own, packed)
+			holds(t, library, want)
+			if size := stat(t, own).Size; size != int64(len(want)) {
+				t.Errorf("the size is %d", size)
+			}
+		}
+	}
+	must(t, setView(own))
+	holds(t, own, want)
+}
+
+func TestWritableMappingsFromTwoNodes(t *testing.T) {
+	const size = 10_000
+	job := start(t, 2, "--rules", rulesFile(t, `passthrough = ["*.map"]`))
+	begin := func(node int, name string) []byte {
+		f := create(t, job.Path(node, name))
+		must(t, f.Truncate(size))
+		m := mapShared(t, f, size, unix.PROT_READ|unix.PROT_WRITE)
+		must(t, f.Close())
+		return m
+	}
+	want := noise(1, size)
+	for turn := range 4 {
+		m := begin(turn%2, "in turn.map")
+		copy(m[turn*size/4:], want[turn*size/4:][:size/4])
+		must(t, unix.Msync(m, unix.MS_SYNC), unix.Munmap(m))
+	}
+	fileHolds(t, filepath.Join(job.Backing, "in turn.map"), want)
+
+	first, second := begin(0, "at once.map"), begin(1, "at once.map")
+	copy(first, want[:size/2])
+	copy(second[size/2:], want[size/2:])
+	must(t, unix.Msync(first, unix.MS_SYNC), unix.Munmap(first))
+	refused(t, "the second node's msync", unix.Msync(second, unix.MS_SYNC), unix.EIO)
+	must(t, unix.Munmap(second))
+	fileHolds(t, filepath.Join(job.Backing, "at once.map"), append(want[:size/2], make([]byte, size/2)...))
+	if r := job.End()[1]; r.Code != 1 || !strings.Contains(r.Stderr, "at once.map") || strings.Contains(r.Stderr, "in turn.map") {
+		t.Errorf("the daemon exited with status %d", r.Code)
+	}
+}
+
+// BenchmarkReads compares a read-only descriptor, which uses the page cache, with a direct one.
+func BenchmarkReads(b *testing.B) {
+	const size = 256 << 20
+	job := jobtest.Start(b, jobtest.Options{Nodes: 2, Flags: []string{"--memory", "1GiB"}})
+	if err := os.WriteFile(filepath.Join(job.Backing, "input"), noise(1, size), 0o644); err != nil {
+		b.Fatal(err)
+	}
+	for _, shape := range []struct {
+		name       string
+		read, step int64
+	}{{"4MiB", 4 << 20, 4 << 20}, {"whole", size, size}, {"strided", 4608, 8 * 4608}} {
+		for _, way := range []struct {
+			name  string
+			flags int
+		}{{"direct", unix.O_DIRECT}, {"cached", os.O_RDONLY}} {
+			b.Run(shape.name+"/"+way.name, func(b *testing.B) {
+				p := noise(0, int(shape.read))
+				b.SetBytes(size / shape.step * shape.read)
+				for b.Loop() {
+					f, err := os.OpenFile(job.Path(0, "input"), way.flags, 0)
+					for off := int64(0); off+shape.step <= size && err == nil; off += shape.step {
+						_, err = f.ReadAt(p, off)
+					}
+					if err := errors.Join(err, f.Close()); err != nil {
+						b.Fatal(err)
+					}
+				}
+			})
+		}
+	}
+}
