@@ -85,19 +85,24 @@ func (m *Mount) otherOpens(h *holders, pid int) (n int) {
 	return n
 }
 
-// maxPast is for how many names the last writer of each rank is remembered.
-const maxPast = 16
+// maxTurns is for how many names a process's blocks are counted.
+const maxTurns = 16
 
 type rankOfRule struct {
 	rule int
 	rank int64
 }
 
-// A pastWriter is the process on this node that last wrote a rank's block of one checkpoint.
+// A pastWriter is the process on this node that last wrote a block of some rank.
 type pastWriter struct {
-	file   string
-	line   []process.ID
-	blocks int // how many it has begun
+	line  []process.ID
+	turns []turns // the latest last
+}
+
+// turns counts the blocks that a process has begun under one name.
+type turns struct {
+	file  string
+	count int
 }
 
 // launch returns the name of a caller's launch, if that can write a whole checkpoint by itself. Smaller launches
@@ -109,26 +114,21 @@ func (b *Block) launch() string {
 	return ""
 }
 
-// origin compares the handle's process with the last writer of a rank: under this name, or else under any.
+// origin compares the handle's process with the last writer of a rank.
 func (b *Block) origin(rank int64) home.Origin {
 	m, line := b.mount, b.caller.Line
 	o := home.Origin{Launch: b.launch(), Line: line}
 	if len(line) == 0 {
 		return o
 	}
-	var last pastWriter
 	m.mu.Lock()
-	for _, past := range m.lineage[rankOfRule{b.target.Key.Rule, rank}] {
-		if last.file != b.name.File {
-			last = past
-		}
-	}
+	last := m.lineage[rankOfRule{b.target.Key.Rule, rank}]
 	m.mu.Unlock()
 	if o.New = slices.IndexFunc(line, func(id process.ID) bool { return slices.Contains(last.line, id) }); o.New < 0 {
 		o.New = home.Unrelated
 	}
-	if o.New == 0 && last.file == b.name.File {
-		o.Turn = last.blocks
+	if i := slices.IndexFunc(last.turns, func(t turns) bool { return t.file == b.name.File }); i >= 0 && o.New == 0 {
+		o.Turn = last.turns[i].count
 	}
 	o.Replaces = o.New > 0 && len(last.line) > 0 && !m.config.Processes.Running(last.line[0])
 	return o
@@ -136,15 +136,15 @@ func (b *Block) origin(rank int64) home.Origin {
 
 // remember makes the handle's process the last writer of a rank.
 func (b *Block) remember(rank int64, o home.Origin, fresh bool) {
-	m, key, now := b.mount, rankOfRule{b.target.Key.Rule, rank}, pastWriter{b.name.File, o.Line, o.Turn}
-	if fresh || now.blocks == 0 {
-		now.blocks++
+	m, key, now := b.mount, rankOfRule{b.target.Key.Rule, rank}, turns{b.name.File, o.Turn}
+	if fresh || now.count == 0 {
+		now.count++
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	past := slices.DeleteFunc(m.lineage[key], func(p pastWriter) bool { return p.file == now.file })
-	if n := len(past); n > 0 && slices.Equal(past[n-1].line, now.line) {
-		now.line = past[n-1].line // one copy serves all names
+	var others []turns
+	if o.New == 0 {
+		others = slices.DeleteFunc(slices.Clone(m.lineage[key].turns), func(t turns) bool { return t.file == now.file })
 	}
-	m.lineage[key] = append(slices.Delete(past, 0, max(0, len(past)+1-maxPast)), now)
+	m.lineage[key] = pastWriter{o.Line, append(others[max(0, len(others)+1-maxTurns):], now)}
 }

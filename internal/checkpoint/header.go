@@ -52,6 +52,9 @@ func (h *Header) Release(wrote bool) (err error) {
 	if h != nil {
 		h.closed.Do(func() {
 			h.mount.unhold(h.holders)
+			if wrote { // or a crash would find a good checkpoint in flight
+				_ = h.mount.config.Node.SyncPath(h.holders.path) // an error sticks to the file
+			}
 			h.request.Close, h.request.Wrote = true, wrote
 			_, err = askHome(h.mount, methodHeader, h.request)
 		})

@@ -68,7 +68,7 @@ type Mount struct {
 	mu      sync.Mutex
 	writers map[home.Key][]*Block
 	holders map[string][]*holders // by the path that they have open for writing
-	lineage map[rankOfRule][]pastWriter
+	lineage map[rankOfRule]pastWriter
 	reals   map[string]uint64 // the inodes of the real files that lookups found under block names
 	logged  complaint
 	outside string // the last checkpoint for which a rank outside the grid was reported
@@ -77,7 +77,7 @@ type Mount struct {
 // NewMount registers its handlers with the wire, so it must come before the peers are set.
 func NewMount(c MountConfig) *Mount {
 	m := &Mount{config: &c, writers: map[home.Key][]*Block{}, holders: map[string][]*holders{},
-		lineage: map[rankOfRule][]pastWriter{}, reals: map[string]uint64{}}
+		lineage: map[rankOfRule]pastWriter{}, reals: map[string]uint64{}}
 	if c.Rules != nil {
 		m.arrays = c.Rules.Arrays
 	}

@@ -92,12 +92,11 @@ func (h *Home) Unlink(t Target) error {
 // withdraw takes a block out of an unpublished generation.
 func (c *checkpoint) withdraw(rank int64) {
 	i, b := c.newest(rank)
-	if b.state == writing {
-		c.startOver(i, rank)
-	}
 	g, next := c.generations[i], status{state: deleted, absent: true}
 	if b.state == writing {
-		next.state = writing
+		if next.state = writing; b.begun {
+			b.withdrawn, b.begun = new(c.tryOf(g, b)), false
+		}
 	}
 	g.set(b, next)
 	for id := range b.writers {
@@ -136,6 +135,8 @@ func (c *checkpoint) removeIfUnwanted() error {
 	case err != nil:
 		return err
 	case !exists:
+		clear(c.unlinked)
+		return nil
 	case !all || c.deletions() < names:
 		return nil
 	case st.Size != c.array.FileSize():

@@ -39,6 +39,7 @@ type generation struct {
 
 	lineage
 	mostTries   int    // of any one block
+	judged      bool   // the guesses about its tries have been dealt with
 	header      []byte // nil until one is written for it
 	headerFirst bool   // the header came before the blocks
 
@@ -77,14 +78,15 @@ type block struct {
 	prefix         []byte
 	real           RealFile
 
-	writers map[writerID]*writer
-	changes int        // hand-ins and truncates so far
-	process process.ID // its latest writer
-	begun   bool       // as for a generation
-	killed  bool       // its latest writer did not get to close it
-	late    bool       // other ranks were in a later generation when it was closed
-	tries   []try      // what the rank wrote here and then emptied
-	before  *try       // the same for the generation before, which the rank was taken to have left
+	writers   map[writerID]*writer
+	changes   int        // hand-ins and truncates so far
+	process   process.ID // its latest writer
+	begun     bool       // as for a generation
+	killed    bool       // its latest writer did not get to close it
+	late      bool       // other ranks were in a later generation when it was closed
+	tries     []try      // what the rank wrote here and then emptied
+	withdrawn *try       // the same, from when it is deleted until the rank comes back
+	before    *try       // the same for the generation before, which the rank was taken to have left
 }
 
 type writerID struct {

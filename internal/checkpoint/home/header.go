@@ -151,18 +151,22 @@ func (c *checkpoint) reachedBy(writer process.ID) *generation {
 	return nil
 }
 
-// moveHeader gives the pending header to the newest generation, if that is after its owner and headers come first.
+// moveHeader gives the pending header to the generation after its owner, if there is one and headers come first.
 func (c *checkpoint) moveHeader() {
-	p, n := c.header.pending, len(c.generations)
-	if p == nil || n == 0 || c.generations[n-1] == p.owner || c.header.writers > 0 {
+	p := c.header.pending
+	if p == nil || c.header.writers > 0 {
 		return
 	}
+	i := slices.IndexFunc(c.generations, func(g *generation) bool { return g.state != sealed && (p.owner == nil || g.serial > p.owner.serial) })
+	if i < 0 {
+		return
+	}
+	next := c.generations[i]
 	// A file that this job did not publish has had no blocks for a header to come after.
 	file, known := c.history.files[c.file]
 	if p.owner == nil && known && !file.headerFirst || p.owner != nil && !p.owner.headerFirst {
 		return
 	}
-	next := c.generations[slices.Index(c.generations, p.owner)+1]
 	next.header, next.headerFirst = p.bytes, true
 	switch {
 	case p.moved:

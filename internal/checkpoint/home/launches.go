@@ -1,6 +1,7 @@
 package home
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -101,7 +102,7 @@ func (c *checkpoint) place(node int, r RegisterRequest) (*generation, *block, er
 			// Either all ranks were launched again, or this one alone has a second go at its dump.
 			c.evidence.doubt = shifted
 			c.leave(i, r.Rank)
-		case r.Truncate && r.Size == 0:
+		case r.Truncate && r.Size == 0 || b.absent:
 			c.startOver(i, r.Rank)
 		}
 		if b.state == writing {
@@ -158,17 +159,32 @@ func (c *checkpoint) admit(rank int64, o Origin) error {
 	if e.refuted != nil && o.Replaces || next >= 0 && c.relaunched(c.generations[next], o) {
 		c.dropUnsealed()
 		*e = evidence{launch: e.launch, ousted: e.ousted, doubt: skewed}
+		c.dropOutlived(o)
 	}
 	return e.refuted
 }
 
+// dropOutlived drops what an old launch left under the rule's other names. The new launch's processes will
+// have carried on by the time they reach those, and could then not be told from the old.
+func (c *checkpoint) dropOutlived(o Origin) {
+	c.rule.each(".", func(other *checkpoint) {
+		if other != c && slices.ContainsFunc(other.generations, func(g *generation) bool { return c.outlived(g, o) }) {
+			other.dropUnsealed()
+			other.evidence = evidence{ousted: other.evidence.ousted}
+		}
+	})
+}
+
 // relaunched reports whether a writer has come in place of the processes that carried on into a generation.
 func (c *checkpoint) relaunched(g *generation, o Origin) bool {
-	if g.state == sealed || o.New <= g.depth || slices.Contains(o.Line, g.anchor) {
-		return false
-	}
 	// The ranks of a failed launch may hang on, but those of a new one do not share their launcher.
-	return g.depth == 0 && o.New > 1 && o.New != Unrelated || !c.job.Running(g.anchorNode, g.anchor)
+	newLauncher := g.state != sealed && g.depth == 0 && o.New > 1 && o.New != Unrelated && !slices.Contains(o.Line, g.anchor)
+	return newLauncher || c.outlived(g, o)
+}
+
+// outlived reports whether the processes that carried on into a generation have ended, and a writer's are newer.
+func (r *rule) outlived(g *generation, o Origin) bool {
+	return g.state != sealed && o.New > g.depth && !slices.Contains(o.Line, g.anchor) && !r.job.Running(g.anchorNode, g.anchor)
 }
 
 // fits reports whether a writer may add its rank's next block to a generation.
@@ -192,6 +208,7 @@ func (c *checkpoint) beginFor(o Origin, mode uint32) error {
 	}
 	if o.New > 0 && o.telling() {
 		c.generations[len(c.generations)-1].launcher = o.Line[o.New-1]
+		c.dropOutlived(o)
 	}
 	return nil
 }
@@ -211,7 +228,11 @@ func (l *lineage) add(node int, o Origin) {
 // decide publishes or holds a generation whose last block has just become complete, or else says why it is lost.
 func (c *checkpoint) decide(g *generation) error {
 	e, ranks := &c.evidence, c.array.Ranks()
+	for _, older := range c.generations[:slices.Index(c.generations, g)] {
+		c.abandonTries(older)
+	}
 	replaced, err := c.judgeTries(g)
+	err = cmp.Or(err, e.refuted)
 	proven := g.carried == ranks || g.kin == ranks
 	if err == nil && g.reported {
 		return nil

@@ -171,8 +171,12 @@ func (c *checkpoint) lose(g *generation, cause error) {
 func (c *checkpoint) dropPassed() {
 	for i := 0; i < len(c.generations); i++ {
 		g := c.generations[i]
-		vacant := g.present+g.left == 0 && !c.array.Shared()
+		// Once all its blocks are deleted, a generation is kept only to count the ranks that have had their turn.
+		vacant := g.present == 0 && (g.left == 0 || int64(len(g.blocks)) == c.array.Ranks() && !g.overtaken) && !c.array.Shared()
 		if g.state != sealed && (g.left == c.array.Ranks() || vacant) {
+			if g.overtaken {
+				c.abandonTries(g)
+			}
 			c.drop(g, g.reported)
 			i--
 		}

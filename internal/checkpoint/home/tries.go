@@ -38,18 +38,21 @@ func (c *checkpoint) tryOf(g *generation, b *block) try {
 func (c *checkpoint) startOver(i int, rank int64) {
 	g := c.generations[i]
 	b := g.blocks[rank]
-	t := c.tryOf(g, b)
+	t := b.withdrawn
+	if b.begun {
+		t = new(c.tryOf(g, b))
+	}
 	switch {
-	case !b.begun:
-	case i < len(c.generations)-1 && len(b.tries) >= g.mostTries && len(b.writers) == 0:
+	case t == nil:
+	case (g.overtaken || g.left > 0) && (len(b.tries) >= g.mostTries || g.reported) && len(b.writers) == 0:
 		c.leave(i, rank)
-		b.before = &t
+		b.before = t
 	case len(b.tries) == maxTries:
 		c.fail(g, rank, fmt.Sprintf("it was begun %d times and never finished", maxTries))
 	default:
-		g.addTry(b, t)
+		g.addTry(b, *t)
 	}
-	b.begun = false
+	b.begun, b.withdrawn = false, nil
 }
 
 func (g *generation) addTry(b *block, t try) {
@@ -83,14 +86,54 @@ func (c *checkpoint) noteRewrite(g *generation, b *block, w *writer, written spa
 	}
 }
 
-// judgeTries checks the guesses behind a complete generation, and loses it if one was wrong. It reports whether
-// a new process took over some block.
-func (c *checkpoint) judgeTries(g *generation) (replaced bool, err error) {
-	// Tries that all ranks made leave them level, whatever they were.
+// commonTries counts the tries that all ranks made. Those leave them level, whatever they were.
+func (g *generation) commonTries() int {
 	common := g.mostTries
 	for _, b := range g.blocks {
 		common = min(common, len(b.tries))
 	}
+	return common
+}
+
+func (c *checkpoint) triedAgain(rank int64) error {
+	return fmt.Errorf("rank %d closed a short block and began again, so there is no telling which dump its blocks are of", rank+c.array.FirstRank)
+}
+
+func (c *checkpoint) leaveUnproven(cause error) {
+	if c.evidence.unproven == nil {
+		c.evidence.unproven = cause
+		c.warn("%s is published only when the job ends with all ranks level: %v", c.file, cause)
+	}
+}
+
+func (c *checkpoint) refute(cause error) error {
+	c.evidence.refuted = fmt.Errorf("%w; this launch can write no more under that name", cause)
+	return c.evidence.refuted
+}
+
+// abandonTries is for a generation that later ones have left behind unfinished, so that its guesses cannot be checked.
+func (c *checkpoint) abandonTries(g *generation) {
+	if g.judged || g.mostTries == 0 {
+		return
+	}
+	g.judged = true
+	common := g.commonTries()
+	for rank, b := range g.blocks {
+		for _, t := range b.tries[common:] {
+			if t.killed && t.process != b.process {
+				c.evidence.doubt = shifted
+			} else {
+				_ = c.refute(c.triedAgain(rank)) // the next writer hears of it
+			}
+		}
+	}
+}
+
+// judgeTries checks the guesses behind a complete generation, and loses it if one was wrong. It reports whether
+// a new process took over some block.
+func (c *checkpoint) judgeTries(g *generation) (replaced bool, err error) {
+	common := g.commonTries()
+	g.judged = true
 	var ahead []int64
 	for rank := range c.array.Ranks() {
 		b := g.blocks[rank]
@@ -108,7 +151,7 @@ func (c *checkpoint) judgeTries(g *generation) (replaced bool, err error) {
 			if replaced = replaced || other && i < retries; agrees && shown {
 				continue
 			}
-			cause := fmt.Errorf("rank %d closed a short block and began again, so there is no telling which dump its blocks are of", rank+c.array.FirstRank)
+			cause := c.triedAgain(rank)
 			switch {
 			case !agrees && other && t.killed:
 				c.evidence.doubt = shifted
@@ -116,13 +159,9 @@ func (c *checkpoint) judgeTries(g *generation) (replaced bool, err error) {
 				if !agrees {
 					ahead = append(ahead, rank)
 				}
-				if c.evidence.unproven == nil {
-					c.evidence.unproven = cause
-					c.warn("%s is published only when the job ends with all ranks level: %v", c.file, cause)
-				}
+				c.leaveUnproven(cause)
 			default:
-				c.evidence.refuted = fmt.Errorf("%w; this launch can write no more under that name", cause)
-				return false, c.evidence.refuted
+				return false, c.refute(cause)
 			}
 			if !agrees {
 				c.lose(g, cause)
@@ -146,12 +185,11 @@ func (c *checkpoint) moveOn(g *generation, ranks []int64) error {
 	next := c.generations[at]
 	for _, rank := range ranks {
 		if err := c.storage.CopyBlock(g.hidden.Name(), next.hidden.Name(), rank); err != nil {
-			c.evidence.refuted = err
-			return err
+			return c.refute(err)
 		}
 		old := g.blocks[rank]
 		b := *old
-		b.status, b.tries, b.writers = status{absent: true}, old.tries[:len(old.tries)-1], map[writerID]*writer{}
+		b.status, b.tries, b.writers = status{absent: true}, nil, map[writerID]*writer{}
 		g.set(old, status{state: failed, passed: true})
 		next.blocks[rank], next.begun = &b, true
 		next.set(&b, status{state: complete})
@@ -170,7 +208,8 @@ func (c *checkpoint) checkGuess(g *generation, rank int64, t try, retry bool) (a
 	case err != nil:
 		return false, false, err
 	case len(t.covered) == 0 && retry:
-		return true, !older && !t.last, nil // codes often try out a new name before they write to it
+		// Codes often try out a new name before they write to it.
+		return true, !older && c.generations[0] == g && !t.last && !g.overtaken, nil
 	case len(t.covered) == 0:
 		return true, !t.late, nil
 	}
