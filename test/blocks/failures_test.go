@@ -2,6 +2,7 @@ package blocks
 
 import (
 	"bytes"
+	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -300,4 +301,40 @@ func TestABlockOpenAtTerminationIsStoredButNotPublished(t *testing.T) {
 	wantAbsent(t, j.final("x"))
 	kept, _ := filepath.Glob(filepath.Join(j.Backing, ".lexfs-part.*"))
 	wantBytes(t, strings.Join(kept, " "), j.rule.Payload(1))
+}
+
+func TestAnOlderCheckpointGoesOnlyAfterTheNewerIsPublished(t *testing.T) {
+	for name, remove := range map[string]func(j job, step string){
+		"blocks": func(j job, step string) { j.remove(step, 0, 1, 2, 3) },
+		"file": func(j job, step string) {
+			must(j.t, errors.Join(os.Remove(j.at(0, step+".lat")), ifPresent(os.Remove(j.at(0, step+".lat.json")))))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			j := start(t, small(), jobtest.Options{Flags: []string{"--drain", "background"}})
+			j.write("1", 1, 0, 1, 2, 3)
+			j.write("2", 2, 0, 1, 2)
+			remove(j, "1")
+			j.wantPublished("1", 1)
+			j.write("2", 2, 3)
+			wantAbsent(t, j.at(0, "1.lat"))
+			j.wantPublished("2", 2)
+
+			for node := range j.Daemons {
+				must(t, unix.Prlimit(j.Pid(node), unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: 4096, Max: 4096}, nil))
+			}
+			j.write("3", 3, 0, 1, 2)
+			_ = os.WriteFile(j.path("3", 3), j.block(3, 3), 0o644) // the error may come after it has returned
+			remove(j, "2")
+			j.wantFailure("file too large", "2.lat was kept although it was deleted")
+			j.wantPublished("2", 2)
+		})
+	}
+}
+
+func ifPresent(err error) error {
+	if errors.Is(err, os.ErrNotExist) {
+		return nil
+	}
+	return err
 }

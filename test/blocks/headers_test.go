@@ -1,0 +1,105 @@
+package blocks
+
+import (
+	"bytes"
+	"os"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/lexfs/lexfs/internal/checkpoint/model"
+	"github.com/lexfs/lexfs/internal/jobtest"
+)
+
+const headerSize = 37
+
+func withHeader(rule model.Rule) model.Rule {
+	rule.Offset = headerSize
+	return rule
+}
+
+func header(n int) []byte { return bytes.Repeat([]byte{byte(n)}, headerSize) }
+
+func (j job) writeHeader(step string, p []byte) {
+	j.t.Helper()
+	f := j.open(j.at(0, step+".lat"), os.O_CREATE|os.O_WRONLY)
+	j.writeAt(f, p, 0)
+	must(j.t, f.Close())
+}
+
+func (j job) wantHeader(step string, p []byte, dump int) {
+	j.t.Helper()
+	wantFile(j.t, j.final(step), p, j.rule.Payload(uint64(dump)), j.rule.Element)
+}
+
+func (j job) crash() {
+	for _, d := range j.Daemons {
+		d.Signal(syscall.SIGKILL)
+	}
+	j.Wait()
+}
+
+func TestAHeaderThatRacesWithPublishingIsKept(t *testing.T) {
+	j := start(t, withHeader(model.Plain(576, []int{16, 16, 16}, 2, 1, 1)), jobtest.Options{})
+	first, last := j.block(1, 0), j.block(1, 1)
+	for i := range 12 {
+		step := string(rune('a' + i/2))
+		must(t, os.WriteFile(j.path(step, 0), first, 0o644))
+		f := j.open(j.path(step, 1), replace)
+		j.writeAt(f, last, 0)
+		var closing sync.WaitGroup
+		closing.Go(func() {
+			if err := f.Close(); err != nil {
+				t.Error(err)
+			}
+		})
+		time.Sleep(time.Duration(i*i) * 200 * time.Microsecond) // any delay is right; these spread the cases
+		j.writeHeader(step, header(i+1))
+		closing.Wait()
+		if got, err := os.ReadFile(j.final(step)); err != nil || !bytes.HasPrefix(got, header(i+1)) {
+			t.Fatalf("round %d lost its header, with error %v", i, err)
+		}
+	}
+	j.wantHeader("f", header(12), 1)
+}
+
+func TestAHeaderGoesWithItsDump(t *testing.T) {
+	j := start(t, withHeader(small()), jobtest.Options{})
+	for dump := 1; dump <= 2; dump++ {
+		j.writeHeader("first", header(dump))
+		j.write("first", dump, 1, 0, 2, 3)
+
+		j.write("last", dump, 0, 1, 2, 3)
+		j.writeHeader("last", header(dump))
+
+		// The second write changes a part of the first, while other ranks are still writing.
+		j.writeHeader("both", header(dump))
+		j.write("both", dump, 0, 1)
+		j.writeHeader("both", []byte("sum"))
+		j.write("both", dump, 2, 3)
+	}
+	before, err := os.Stat(j.final("first"))
+	must(t, err)
+	j.writeHeader("first", header(3))
+	j.writeHeader("both", header(3))
+	j.writeHeader("alone", header(3))
+	j.writeHeader("begun", header(3))
+	for _, step := range []string{"first", "last", "both", "begun"} {
+		j.write(step, 3, 1)
+	}
+	jobtest.Lexfs(t, "sync", j.Mounts[0]) // so that no file is rejected merely for being in flight
+	j.crash()
+
+	j.wantHeader("first", header(2), 2)
+	j.wantHeader("last", header(2), 2)
+	j.wantHeader("both", append([]byte("sum"), header(2)[3:]...), 2)
+	if after, err := os.Stat(j.final("first")); err != nil || !after.ModTime().Equal(before.ModTime()) {
+		t.Errorf("a header that was taken back left its time on the file, with error %v", err)
+	}
+	r := jobtest.Lexfs(t, "check", j.Backing, "--latest", "*.lat")
+	if strings.TrimSpace(r.Stdout) != j.final("both") {
+		t.Errorf("the latest is %q: %s", r.Stdout, r.Stderr)
+	}
+}
