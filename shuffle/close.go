@@ -8,8 +8,11 @@ import (
 	"github.com/lexfs/lexfs/shuffle/internal/proto"
 )
 
-// stillWriting is the longest pause after which a sync still waits for a handle to write more.
-var stillWriting = 500 * time.Millisecond
+// A sync waits for a handle to write more until it has paused for several times longer than it did before,
+// within these bounds.
+const shortestPause = 30 * time.Millisecond
+
+var longestPause = 500 * time.Millisecond
 
 // Flush is close(2) of one descriptor: the owners have this handle's bytes when it returns. If no other
 // handle in the job has unclosed writes, the file is drained too.
@@ -145,8 +148,8 @@ func (f *file) awaitWriters(deadline time.Time) {
 			if h.calls > 0 {
 				last = time.Now()
 			}
-			if h.state == unclosed && last.Add(stillWriting).After(until) {
-				until = last.Add(stillWriting)
+			if done := last.Add(min(shortestPause+4*h.pause, longestPause)); h.state == unclosed && done.After(until) {
+				until = done
 			}
 		}
 		if f.closes == nil {

@@ -40,6 +40,7 @@ type Handle struct {
 	justClosed bool // its last call was a close, so its release may be on the way
 	calls      int  // writes in progress
 	lastWrite  time.Time
+	pause      time.Duration // the longest from the end of one unclosed write to the end of the next
 }
 
 // Ino returns the backing file's inode number.

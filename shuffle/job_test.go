@@ -22,7 +22,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	stillWriting = 5 * time.Millisecond // the seeded tests sync often, beside handles that never write again
+	longestPause = 5 * time.Millisecond // the seeded tests sync often, beside handles that never write again
 	processors = 2                      // so a file with one handle overlaps its transfers, and one with two does not
 	goleak.VerifyTestMain(m)
 }

@@ -130,6 +130,7 @@ func (h *Handle) beginWrite() error {
 	}
 	if h.state != unclosed {
 		f.unclosed++
+		h.lastWrite, h.pause = time.Now(), 0
 	}
 	h.state, h.justClosed, h.changed = unclosed, false, true
 	h.calls++
@@ -175,6 +176,7 @@ func (h *Handle) endWrite() {
 	f := h.file
 	now := time.Now()
 	f.mu.Lock()
+	h.pause = max(h.pause, now.Sub(h.lastWrite))
 	h.lastWrite, f.modified = now, now
 	h.calls--
 	f.calls--

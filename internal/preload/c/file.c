@@ -157,7 +157,8 @@ int on_get_amode(struct call *c) {
  * because ROMIO does not, and programs call this from one rank alone. */
 int on_sync(struct call *c) {
   struct file *f = file_find((MPI_File)c->arg[0]);
-  int rc = forward(c), cause = f && atomic_exchange(&f->unsynced, false) ? descriptor_sync(f) : 0;
+  /* This comes first, since the library's fsync would wait to see whether this descriptor writes more. */
+  int cause = f && atomic_exchange(&f->unsynced, false) ? descriptor_sync(f) : 0, rc = forward(c);
   if (!cause) return rc;
   f->unsynced = true;
   int error = file_error(f, "sync", cause);
