@@ -85,6 +85,8 @@ func (w *world) check(err error) {
 }
 
 func (w *world) Notify(node int, _ proto.Info) error         { return w.did("notify %d", node) }
+func (w *world) Changed(node int, _ proto.Info) error        { return w.did("changed %d", node) }
+func (w *world) Damaged(uint64) bool                         { return false }
 func (w *world) Thaw(node int, _ proto.Info) error           { return w.did("thaw %d", node) }
 func (w *world) Forget(node int, _ proto.ID) error           { return w.did("forget %d", node) }
 func (w *world) Trim(node int, _ proto.ID, to int64) error   { return w.did("trim %d to %d", node, to) }
@@ -257,17 +259,17 @@ func TestADeathFailsOnlyWhatWasNotDurable(t *testing.T) {
 	}
 }
 
-func TestAWatcherHearsOfEachStartCloseAndSync(t *testing.T) {
+func TestAWatcherHearsOfEachStartAndClose(t *testing.T) {
 	run(t, func(w *world) {
 		r := w.shared()
-		_, _ = r.Watch(1)
+		_, _ = r.Watch(1, proto.WatchAlways)
 		for _, begin := range [][]string{{"notify 1", "journal begin"}, {"notify 1"}} {
 			p := w.write(r, 0, 100, 0b0001)
 			w.expect(begin...)
 			w.check(r.Close(0, proto.CloseRequest{Progress: p}))
-			w.expect("notify 1")
+			w.expect("changed 1")
 			w.check(r.Store(true))
-			w.expect("drain 0 true", "notify 1")
+			w.expect("drain 0 true")
 		}
 	})
 }
