@@ -64,6 +64,7 @@ func TestSideDoor(t *testing.T) {
 	t.Run("ranks stop", r.ranksStop)
 	t.Run("a rank is killed", r.rankIsKilled)
 	t.Run("the daemon dies", r.daemonDies)
+	t.Run("an owner dies", r.ownerDies)
 	t.Run("an ordinary user's 64 ranks", r.crowd)
 }
 
@@ -76,6 +77,8 @@ func (r doorRank) hazards(t *testing.T) {
 	}{
 		{"signals", "", true, doorSize},
 		{"threads", "", true, 8 * doorSize},
+		{"forking", "", true, doorSize},
+		{"reader", "", true, doorSize},
 		{"rejected", "", true, doorSize},
 		{"plain", "OFF", false, doorSize},
 		{"no-descriptors", "", false, doorSize},
@@ -165,6 +168,18 @@ func (r doorRank) daemonDies(t *testing.T) {
 	killAll(j)
 	rank.Signal(syscall.SIGCONT)
 	wantExit(t, rank.Wait(), 1, "not connected")
+}
+
+// The door carries no errors, so this one must reach the rank through the mount.
+func (r doorRank) ownerDies(t *testing.T) {
+	j := jobtest.Start(t, options(2, quickDeath))
+	rank := r.start(t, "stopped-writing", 1, 0, j.Path(0, "f"))
+	awaitStop(t, rank)
+	j.Daemons[1].Signal(syscall.SIGKILL)
+	j.Daemons[1].Wait()
+	rank.Signal(syscall.SIGCONT)
+	wantExit(t, rank.Wait(), 1, "door_move: Input/output error")
+	wantExit(t, j.End()[0], 1)
 }
 
 // Root is exempt from the allowance. No other test runs as this user, whose pipes the rank counts.

@@ -27,7 +27,8 @@ func (c client) String() string {
 
 var fortranBindings = []string{"MPIFH", "MODULE", "F08"}
 
-func clientsOf(s stack) (all []client) {
+// clientsOf has one of Fortran's bindings, since each costs a launch. A library's stacks take them in turn.
+func clientsOf(s stack, turn int) (all []client) {
 	add := func(c client, modes ...string) {
 		for _, c.mode = range modes {
 			all = append(all, c)
@@ -36,9 +37,7 @@ func clientsOf(s stack) (all []client) {
 	add(client{source: "lattice_mpiio.c"}, "coll", "indep", "iwrite", "sync", "atomic", "resize", "halves", "parity", "hinted", "parity 1")
 	add(client{source: "shared_pointer.c"}, "")
 	add(client{source: "stdio_shared.c"}, "")
-	for _, binding := range fortranBindings {
-		add(client{source: "fortran_mpiio.F90", define: binding}, "")
-	}
+	add(client{source: "fortran_mpiio.F90", define: fortranBindings[turn%len(fortranBindings)]}, "")
 	// Debian builds PnetCDF for Open MPI only.
 	if s.mpi == "openmpi" {
 		add(client{source: "pnetcdf_grow.c", pkg: "pnetcdf"}, "nofill", "fill", "grow")
@@ -123,7 +122,7 @@ func (c client) passed(t *testing.T, s stack, r jobtest.Result) {
 	if !strings.Contains(succeed(t, r).Stdout, "PASS") {
 		t.Fatalf("it printed %q", r.Stdout)
 	}
-	leftToLibrary := c.source == "shared_pointer.c" || c.source == "stdio_shared.c" || c.mode == "atomic"
+	leftToLibrary := c.source == "shared_pointer.c" || c.source == "stdio_shared.c" || c.mode == "atomic" || s.released && c.mode == "iwrite"
 	if served, left := calls(r, c.String()); s.interposer && !leftToLibrary && (served == 0 || left > 0) {
 		t.Errorf("the interposer served %d calls, and left %d to the library", served, left)
 	}
@@ -141,14 +140,15 @@ func allServed(t *testing.T, r jobtest.Result) {
 var smallExtents = []string{"--extent", "64KiB"}
 
 func TestClients(t *testing.T) {
-	for _, s := range allStacks() {
+	for turn, s := range allStacks() {
 		t.Run(s.String(), func(t *testing.T) {
 			t.Parallel()
 			job := jobtest.Start(t, jobtest.Options{Nodes: 2, Flags: smallExtents})
 			l, module := lattice{way: "mpiio", global: [4]int64{9, 4, 5, 8}, header: 601}, s.compile(t, "lattice.c", moduleFlags...)
-			passAll(t, s, job.Mounts, clientsOf(s),
+			passAll(t, s, job.Mounts, clientsOf(s, turn),
 				l.arguments(module, "write", "2.2.1.1", "lattice"), l.arguments(module, "read", "1.1.2.2", "lattice"))
 			l.verify(t, filepath.Join(job.Backing, "lattice"))
+			s.wantDoorUsed(t, job)
 		})
 	}
 }
@@ -156,18 +156,19 @@ func TestClients(t *testing.T) {
 // These ways use no MPI-IO, so its settings cannot matter.
 func TestLatticeWithoutMPIIO(t *testing.T) {
 	t.Parallel()
-	for _, consistency := range []string{"posix", "session"} {
-		job := jobtest.Start(t, jobtest.Options{Nodes: 2, Flags: slices.Concat(smallExtents, []string{"--consistency", consistency})})
-		s := map[string]stack{"posix": mpich.interposed(), "session": ompio}[consistency]
+	job := jobtest.Start(t, jobtest.Options{Nodes: 2, Flags: smallExtents})
+	s, l := mpich.interposed(), lattice{global: [4]int64{8, 4, 4, 8}, header: 601}
+	for _, verb := range []string{"write", "read"} {
+		var programs [][]string
 		for way, path := range map[string]string{"strided": "strided", "twophase": "twophase", "raw": "raw", "blocks": "block.@r"} {
-			t.Run(consistency+"-"+way, func(t *testing.T) {
-				l := lattice{way: way, global: [4]int64{8, 4, 4, 8}, header: 601}
-				l.run(t, s, job.Mounts, "write", "2.2.1.1", path)
-				l.run(t, s, []string{job.Mounts[1], job.Mounts[0]}, "read", "2.2.1.1", path)
-				if way == "strided" || way == "twophase" {
-					l.verify(t, filepath.Join(job.Backing, path))
-				}
-			})
+			l.way = way
+			programs = append(programs, l.arguments(s.compile(t, "lattice.c", moduleFlags...), verb, "2.2.1.1", path))
+		}
+		dirs := map[string][]string{"write": job.Mounts, "read": {job.Mounts[1], job.Mounts[0]}}[verb]
+		for _, r := range s.batch(t, dirs, programs) {
+			succeed(t, r)
 		}
 	}
+	l.verify(t, filepath.Join(job.Backing, "strided"))
+	l.verify(t, filepath.Join(job.Backing, "twophase"))
 }

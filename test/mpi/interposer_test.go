@@ -123,6 +123,7 @@ func TestMoreThan2GiBInOneCall(t *testing.T) {
 		cmd := s.command(t, 2, job.Mounts, s.compile(t, "testdata/large.c"), []string{"write", "read"}[i])
 		allServed(t, succeed(t, jobtest.Spawn(t, cmd).Wait()))
 	}
+	ompio.interposed().wantDoorUsed(t, job)
 	f, err := os.Open(filepath.Join(job.Backing, "large"))
 	must(t, err)
 	defer f.Close()

@@ -1,7 +1,6 @@
 package mpi
 
 import (
-	"bufio"
 	"encoding/binary"
 	"fmt"
 	"io"
@@ -13,6 +12,8 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/internal/jobtest"
 )
@@ -54,10 +55,16 @@ func (l lattice) run(t *testing.T, s stack, dirs []string, verb, grid, path stri
 	succeed(t, jobtest.Spawn(t, l.command(t, s, dirs, verb, grid, path)).Wait())
 }
 
-// word is what lattice.c puts in the payload's k-th word.
-func word(k int64) uint64 {
-	w := uint64(k+1) * 0x9E3779B97F4A7C15
-	return w ^ w>>29
+// rightBytes returns how much of a part of the payload holds the words that lattice.c puts there.
+//
+//go:norace
+func rightBytes(part []byte, at int64) (n int) {
+	for ; n < len(part); n += 8 {
+		if w := uint64((at+int64(n))/8+1) * 0x9E3779B97F4A7C15; binary.NativeEndian.Uint64(part[n:]) != w^w>>29 {
+			break
+		}
+	}
+	return n
 }
 
 // verify reads a file without lexfs. Nobody writes the header, so that is zeros.
@@ -66,20 +73,23 @@ func (l lattice) verify(t *testing.T, path string) {
 	f, err := os.Open(path)
 	must(t, err)
 	defer f.Close()
-	in, header, site := bufio.NewReaderSize(f, 1<<20), make([]byte, l.header), make([]byte, siteBytes)
-	if _, err := io.ReadFull(in, header); err != nil || slices.ContainsFunc(header, func(b byte) bool { return b != 0 }) {
+	// The race detector would watch every byte of a buffer on the heap.
+	chunk, err := unix.Mmap(-1, 0, 1<<20, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	must(t, err)
+	defer func() { must(t, unix.Munmap(chunk)) }()
+	header := chunk[:l.header]
+	if _, err := io.ReadFull(f, header); err != nil || slices.ContainsFunc(header, func(b byte) bool { return b != 0 }) {
 		t.Fatalf("the header is not zeros (%v)", err)
 	}
-	for at := int64(0); at < l.bytes(); at += siteBytes {
-		_, err := io.ReadFull(in, site)
+	for at := int64(0); at < l.bytes(); at += int64(len(chunk)) {
+		part := chunk[:min(l.bytes()-at, int64(len(chunk)))]
+		_, err := io.ReadFull(f, part)
 		must(t, err)
-		for i := int64(0); i < siteBytes; i += 8 {
-			if binary.NativeEndian.Uint64(site[i:]) != word((at+i)/8) {
-				t.Fatalf("%s is wrong at byte %d of the payload", path, at+i)
-			}
+		if right := rightBytes(part, at); right < len(part) {
+			t.Fatalf("%s is wrong at byte %d of the payload", path, at+int64(right))
 		}
 	}
-	if _, err := in.ReadByte(); err == nil {
+	if n, _ := f.Read(chunk); n > 0 {
 		t.Fatalf("%s is too long", path)
 	}
 }

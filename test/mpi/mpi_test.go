@@ -36,12 +36,14 @@ type stack struct {
 	plain      bool   // no collective buffering and no data sieving
 	spread     bool   // an aggregator on each daemon, as on real nodes; one machine gets only one by default
 	interposer bool
+	released   bool // the interposer is the first release's
 }
 
 var (
 	mpich     = stack{mpi: "mpich"}
 	ompio     = stack{mpi: "openmpi", io: "ompio"}
 	ompiROMIO = stack{mpi: "openmpi", io: "romio321"}
+	released  = stack{mpi: "openmpi", io: "ompio", interposer: true, released: true}
 	libraries = []stack{mpich, ompio, ompiROMIO}
 )
 
@@ -51,7 +53,7 @@ func allStacks() (all []stack) {
 		plain.plain = true
 		all = append(all, s, plain, s.interposed(), plain.interposed())
 	}
-	return append(all, stack{mpi: "mpich", spread: true})
+	return append(all, stack{mpi: "mpich", spread: true}, released)
 }
 
 func (s stack) interposed() stack {
@@ -73,6 +75,9 @@ func (s stack) String() string {
 	if s.spread {
 		name += "-spread"
 	}
+	if s.released {
+		name += "-released"
+	}
 	if s.interposer {
 		name += "-interposer"
 	}
@@ -89,13 +94,14 @@ func (s stack) tool(t *testing.T, name string) string {
 	return name + "." + s.mpi
 }
 
-// env keeps the ranks on loopback and shared memory, and makes them yield while they wait.
+// env keeps the ranks on loopback and shared memory, and makes them nap while they wait.
 func (s stack) env(t *testing.T) []string {
 	env := append(jobtest.Env(), "XDG_CACHE_HOME="+scratch, "LEXFS_MPI_DEBUG=1", "LEXFS_MPI_DOOR="+s.door(),
 		"UCX_TLS=self,sm", "HWLOC_COMPONENTS=-gl,-opencl,-pci",
 		"OMPI_ALLOW_RUN_AS_ROOT=1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1", "OMPI_MCA_orte_tmpdir_base="+t.TempDir())
 	if s.prefix != "" {
-		env = append(env, "PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe", "PRTE_MCA_prte_tmpdir_base="+t.TempDir())
+		env = append(env, "PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe", "PRTE_MCA_prte_tmpdir_base="+t.TempDir(),
+			"MPIR_CVAR_CH4_PROGRESS_THROTTLE=1", "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT=16")
 	}
 	mca := []string{"rmaps_base_oversubscribe=1", "hwloc_base_binding_policy=none", "mpi_yield_when_idle=1", "oob_tcp_if_include=lo",
 		"pml=ob1", "btl=self,vader", "io=" + s.io, "sharedfp=lockedfile"} // what OMPIO picks across real nodes
@@ -110,10 +116,7 @@ func (s stack) env(t *testing.T) []string {
 	for _, setting := range mca {
 		env = append(env, "OMPI_MCA_"+setting)
 	}
-	var preload []string
-	if s.mpi == "mpich" {
-		preload = append(preload, compile(t, "cc", "testdata/yield.c", moduleFlags...))
-	}
+	preload := []string{compile(t, "cc", "testdata/yield.c", moduleFlags...)}
 	if s.interposer {
 		preload = append(preload, s.library(t))
 	}
@@ -123,6 +126,9 @@ func (s stack) env(t *testing.T) []string {
 // library builds the interposer as a user does.
 func (s stack) library(t *testing.T) string {
 	t.Helper()
+	if s.released {
+		return once(t, "released interposer", func() string { return releasedInterposer(t) })
+	}
 	return interposerFor(t, s.tool(t, "mpicc"))
 }
 

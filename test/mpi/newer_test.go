@@ -13,7 +13,7 @@ import (
 )
 
 // newerLibraries returns the MPIs installed under the directories of $LEXFS_TEST_MPIS. Unlike Debian's they
-// are optional in CI too, since conda-forge may be out of reach.
+// are optional in CI too, since its machine may have no micromamba.
 func newerLibraries(t *testing.T) (all []stack) {
 	t.Helper()
 	for _, prefix := range strings.FieldsFunc(os.Getenv("LEXFS_TEST_MPIS"), func(r rune) bool { return r == ':' }) {
@@ -80,7 +80,7 @@ func TestInterposerOnNewerMPIs(t *testing.T) {
 func forwardedOverSSH(t *testing.T, s stack) {
 	ssh := script(t, `while [ "${1#-}" != "$1" ]; do shift; done; shift; exec env -i PATH="$PATH" HOME=/ sh -c "$*"`)
 	cmd := exec.Command(s.tool(t, "mpirun"), "--prtemca", "plm_ssh_agent", ssh, "-x", "PATH", "-H", "10.0.0.2", "-n", "1", "printenv", "LD_PRELOAD")
-	cmd.Env = preload.Environ(s.env(t), s.library(t))
+	cmd.Env = preload.Environ(append(s.env(t), "LD_PRELOAD="), s.library(t))
 	if r := jobtest.Spawn(t, cmd).Wait(); r.Stdout != s.library(t)+"\n" {
 		t.Errorf("the rank has LD_PRELOAD %q", r.Stdout)
 	}

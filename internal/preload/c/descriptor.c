@@ -1,7 +1,8 @@
 /* The interposer's own descriptors.
  *
  * They count against the program's limit, so only the files that were used last keep theirs, and none does once
- * the program is running short. The others are opened again by name when they are next used. */
+ * the program is running short. The others are opened again by name when they are next used. The connections
+ * to the side door go with the last of them. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -23,9 +24,14 @@ static int descriptor_limit(void) {
   return getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur < LARGEST_LIMIT ? (int)limit.rlim_cur : LARGEST_LIMIT;
 }
 
+static void forget_nth(int i) {
+  open_files[i] = open_files[--open_count];
+  if (open_count == 0) door_hang_up();
+}
+
 static void close_nth(int i) {
   struct file *f = open_files[i];
-  open_files[i] = open_files[--open_count];
+  forget_nth(i);
   if (close(f->fd) != 0 && !f->close_error) f->close_error = errno;
   f->fd = -1;
 }
@@ -104,7 +110,7 @@ int descriptor_close(struct file *f) {
   pthread_mutex_lock(&lock);
   int fd = f->fd, cause = f->close_error;
   for (int i = 0; i < open_count; i++)
-    if (open_files[i] == f) open_files[i] = open_files[--open_count];
+    if (open_files[i] == f) forget_nth(i);
   f->fd = -1;
   pthread_mutex_unlock(&lock);
   /* This close may store the whole file, and other threads need not wait for that. */

@@ -36,21 +36,30 @@ struct message {
 static struct connection {
   enum { UNUSED, IDLE, BUSY } state;
   int socket;
+  int ends[2]; /* of the pipe that it has been lent, or -1 */
   char name[32];
 } connections[MOST_CONNECTIONS];
 
+/* Descriptors are opened and closed under this lock, so that a child of fork knows which it has inherited. */
 static pthread_mutex_t connections_lock = PTHREAD_MUTEX_INITIALIZER;
 static int64_t smallest = INT64_MAX; /* transfer that uses the door */
 
 static void lock(void) { pthread_mutex_lock(&connections_lock); }
 static void unlock(void) { pthread_mutex_unlock(&connections_lock); }
 
+static void close_pipe(struct connection *c) {
+  for (int i = 0; i < 2; c->ends[i++] = -1)
+    if (c->ends[i] >= 0) close(c->ends[i]);
+}
+
 static void hang_up(struct connection *c) {
+  close_pipe(c);
   close(c->socket);
   c->state = UNUSED;
 }
 
-/* A child must not speak on its parent's connections, nor keep the daemon from seeing the parent die. */
+/* A child must not speak on its parent's connections, nor keep the daemon from seeing the parent die. Nor may it
+ * keep a pipe, which would count against the user's allowance after the daemon has made another in its place. */
 static void after_fork(void) {
   for (struct connection *c = connections; c < connections + MOST_CONNECTIONS; c++)
     if (c->state != UNUSED) hang_up(c);
@@ -77,18 +86,20 @@ static bool send_message(int socket, const struct message *m) {
 }
 
 /* receive leaves -1 for the ends of a pipe that did not come, as when the process is out of descriptors. */
-static bool receive(int socket, struct message *m, int ends[2]) {
+static bool receive(struct connection *c, struct message *m) {
   union {
     struct cmsghdr header;
     char room[CMSG_SPACE(2 * sizeof(int))];
   } control;
   struct iovec body = {m, sizeof *m};
   struct msghdr packet = {.msg_iov = &body, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
-  ends[0] = ends[1] = -1;
-  if (TEMP_FAILURE_RETRY(recvmsg(socket, &packet, MSG_CMSG_CLOEXEC)) != sizeof *m) return false;
-  struct cmsghdr *rights = CMSG_FIRSTHDR(&packet);
-  if (rights && rights->cmsg_type == SCM_RIGHTS) memcpy(ends, CMSG_DATA(rights), rights->cmsg_len - CMSG_LEN(0));
-  return true;
+  if (TEMP_FAILURE_RETRY(poll(&(struct pollfd){.fd = c->socket, .events = POLLIN}, 1, -1)) != 1) return false;
+  lock();
+  bool received = recvmsg(c->socket, &packet, MSG_CMSG_CLOEXEC | MSG_DONTWAIT) == sizeof *m;
+  struct cmsghdr *rights = received ? CMSG_FIRSTHDR(&packet) : NULL;
+  if (rights && rights->cmsg_type == SCM_RIGHTS) memcpy(c->ends, CMSG_DATA(rights), rights->cmsg_len - CMSG_LEN(0));
+  unlock();
+  return received;
 }
 
 /* greet connects, and makes sure that whoever listens is the daemon that gave the pass. Until then it waits
@@ -122,6 +133,7 @@ static struct connection *take(const struct pass *pass) {
   struct connection *c = idle;
   if (!c && unused && (unused->socket = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)) >= 0) {
     c = unused;
+    c->ends[0] = c->ends[1] = -1;
     memcpy(c->name, pass->name, sizeof c->name);
   }
   if (c) c->state = BUSY;
@@ -142,16 +154,17 @@ static void move_piece(const int ends[2], bool writing, char *bytes, int64_t n) 
 
 /* converse returns how much the daemon moved, or -1 if the connection is lost. A pipe refers to the caller's
  * pages, so even then it returns only when the daemon has finished with them and hung up, or has died. */
-static int64_t converse(int socket, const struct message *request, char *bytes) {
+static int64_t converse(struct connection *c, const struct message *request, char *bytes) {
   struct message m;
-  int ends[2];
+  int socket = c->socket;
   if (!send_message(socket, request)) return -1;
-  while (receive(socket, &m, ends)) {
+  while (receive(c, &m)) {
     if (m.kind == DONE && m.n >= 0 && m.n <= request->n) return m.n;
     bool sound = m.kind == PIECE && m.at >= 0 && m.n >= 0 && m.n <= request->n - m.at;
-    if (sound && ends[1] >= 0) move_piece(ends, request->kind == WRITE_REQUEST, bytes + m.at, m.n);
-    for (int i = 0; i < 2; i++)
-      if (ends[i] >= 0) close(ends[i]);
+    if (sound && c->ends[1] >= 0) move_piece(c->ends, request->kind == WRITE_REQUEST, bytes + m.at, m.n);
+    lock();
+    close_pipe(c);
+    unlock();
     if (!sound || !send_message(socket, &(struct message){.kind = READY, .tag = m.tag})) break;
   }
   shutdown(socket, SHUT_WR);
@@ -174,7 +187,7 @@ static int64_t through_door(int fd, bool writing, char *bytes, int64_t n, int64_
     struct message request = {.kind = writing ? WRITE_REQUEST : READ_REQUEST, .at = at, .n = n,
                               .tag = writing ? (uintptr_t)bytes % sysconf(_SC_PAGESIZE) : 0};
     memcpy(request.ticket, pass.ticket, sizeof pass.ticket);
-    moved = converse(c->socket, &request, bytes);
+    moved = converse(c, &request, bytes);
     give_back(c, moved >= 0);
   }
   pthread_setcancelstate(cancelling, NULL);

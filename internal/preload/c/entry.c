@@ -62,7 +62,6 @@ const char *object_of(void *address) {
   X(File_delete, on_delete, 0, NULL)              \
   X(File_close, on_close, 0, NULL)                \
   X(File_sync, on_sync, 0, NULL)                  \
-  X(File_preallocate, on_preallocate, 0, NULL)    \
   X(File_get_amode, on_get_amode, 0, NULL)        \
   X(File_set_view, on_set_view, 0, NULL)          \
   X(File_set_info, on_set_info, 0, NULL)          \

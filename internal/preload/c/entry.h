@@ -29,8 +29,8 @@ static inline int forward(const struct call *c) {
 }
 
 typedef int handler(struct call *);
-handler on_open, on_delete, on_close, on_sync, on_preallocate, on_get_amode, on_set_view, on_set_info, on_seek,
-    on_transfer, on_split_end;
+handler on_open, on_delete, on_close, on_sync, on_get_amode, on_set_view, on_set_info, on_seek, on_transfer,
+    on_split_end;
 
 /* next_symbol returns what the program would have got for name without the interposer. */
 void *next_symbol(const char *name);

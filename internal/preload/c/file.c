@@ -59,7 +59,6 @@ static void discard(struct file *f) {
   free(f->path);
   free(f->absolute);
   free(f);
-  door_hang_up();
 }
 
 static char *absolute_path(const char *path) {
@@ -162,16 +161,6 @@ int on_sync(struct call *c) {
   if (!cause) return rc;
   f->unsynced = true;
   int error = file_error(f, "sync", cause);
-  return rc != MPI_SUCCESS ? rc : file_raise(f, error);
-}
-
-/* The library reserves space by writing zeros. Under session consistency those must have arrived before
- * another node writes over them. */
-int on_preallocate(struct call *c) {
-  struct file *f = file_find((MPI_File)c->arg[0]);
-  int rc = forward(c);
-  if (!f) return rc;
-  int cause = descriptor_sync(f), error = agree(&f->channel, cause ? file_error(f, "preallocate", cause) : MPI_SUCCESS);
   return rc != MPI_SUCCESS ? rc : file_raise(f, error);
 }
 

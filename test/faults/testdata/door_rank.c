@@ -17,11 +17,17 @@
 enum { SIZE = (5 << 20) + 123, THREADS = 4, CROWD = 64 };
 
 static const char *scene;
-static int rounds, file, size = SIZE;
+static int rounds, file, size = SIZE, before; /* the last counts descriptors before any transfer */
 
 #define CHECK(ok) ((ok) ? (void)0 : (fprintf(stderr, "line %d: %s (%m)\n", __LINE__, #ok), exit(2)))
 
 static bool is(const char *name) { return strcmp(scene, name) == 0; }
+
+static int descriptors(void) {
+  int open = 0;
+  for (int fd = 0; fd < 256; fd++) open += fcntl(fd, F_GETFD) >= 0;
+  return open;
+}
 
 /* The linker sends the door's calls here. The third piece meets its fate with its pipe half filled. */
 ssize_t __real_vmsplice(int, const struct iovec *, size_t, unsigned);
@@ -30,6 +36,7 @@ ssize_t __wrap_vmsplice(int fd, const struct iovec *v, size_t count, unsigned fl
   int call = ++calls;
   if (call == 3) return __real_vmsplice(fd, &(struct iovec){v->iov_base, (v->iov_len + 1) / 2}, 1, flags);
   if (call == 1 && is("crowd")) raise(SIGSTOP);
+  if (call == 4 && is("forking") && fork() == 0) CHECK(descriptors() == before), _exit(0);
   if (call == 4 && is("stopped-writing")) raise(SIGSTOP);
   if (call >= 4 && is("rejected")) return errno = EFAULT, -1;
   return __real_vmsplice(fd, v, count, flags);
@@ -77,6 +84,17 @@ static void threads_and_forks(void) {
   await_children();
 }
 
+/* The kernel does not see the door's writes, and yet a reader must not be left with the pages that it had. */
+static void beside_a_reader(const char *path) {
+  static char seen[SIZE];
+  CHECK(ftruncate(file, SIZE) == 0 && close(file) == 0);
+  int reader = open(path, O_RDONLY);
+  CHECK(pread(reader, seen, SIZE, 0) == SIZE && (file = open(path, O_RDWR)) >= 0);
+  work(0);
+  CHECK(pread(reader, seen, SIZE, 0) == SIZE && close(reader) == 0);
+  for (int i = 0; i < SIZE; i++) CHECK(seen[i] == pattern(rounds, i));
+}
+
 /* In another network namespace the door's name is free, and here someone without the proof has taken it. */
 static void impostor(void) {
   struct pass pass;
@@ -106,7 +124,7 @@ static int spare_pipes(void) {
 /* Each rank that is lent a pipe stops and keeps it. The others must finish without. */
 static void crowd(char **paths, int nodes) {
   pid_t ranks[CROWD];
-  int before = spare_pipes(), stopped = 0, status;
+  int spare = spare_pipes(), stopped = 0, status;
   size = (1 << 20) + 123;
   for (intptr_t i = 0; i < CROWD; i++)
     if ((ranks[i] = fork()) == 0) {
@@ -118,16 +136,10 @@ static void crowd(char **paths, int nodes) {
     CHECK(waitpid(ranks[i], &status, WUNTRACED) > 0 && (status == 0 || WIFSTOPPED(status)));
     if (status != 0) ranks[stopped++] = ranks[i];
   }
-  int taken = before - spare_pipes();
+  int taken = spare - spare_pipes();
   while (stopped > 0) kill(ranks[--stopped], SIGCONT);
   await_children();
-  printf("pipes: %d of %d\n", taken, before);
-}
-
-static int descriptors(void) {
-  int open = 0;
-  for (int fd = 0; fd < 256; fd++) open += fcntl(fd, F_GETFD) >= 0;
-  return open;
+  printf("pipes: %d of %d\n", taken, spare);
 }
 
 static void ignore(int signal) { (void)signal; }
@@ -137,7 +149,8 @@ int main(int argc, char **argv) {
   scene = argv[1], rounds = atoi(argv[2]);
   if (is("crowd")) return crowd(argv + 4, argc - 4), 0;
   CHECK((file = open(argv[4], O_RDWR | O_CREAT, 0644)) >= 0);
-  int before = descriptors(), next = dup(STDERR_FILENO);
+  before = descriptors();
+  int next = dup(STDERR_FILENO);
   close(next);
   if (is("no-descriptors")) CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){next + 2, next + 2}) == 0);
   if (is("namespace") || is("impostor")) CHECK(unshare(CLONE_NEWNET) == 0);
@@ -147,6 +160,7 @@ int main(int argc, char **argv) {
     CHECK(setitimer(ITIMER_REAL, &(struct itimerval){{0, 300}, {0, 300}}, NULL) == 0);
   }
   if (is("threads")) threads_and_forks();
+  else if (is("reader")) beside_a_reader(argv[4]);
   else work((void *)(intptr_t)atoll(argv[3]));
   await_children();
   door_hang_up();

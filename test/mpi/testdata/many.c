@@ -1,7 +1,9 @@
 /* Holds many files open, with hardly more descriptors and communicators than the library itself needs. */
 #include <pthread.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/un.h>
 
 #include "check.h"
 
@@ -24,6 +26,11 @@ static void limit_communicators(int free) {
   while (n < 1 << 16 && MPI_Comm_dup(MPI_COMM_SELF, &taken[n]) == MPI_SUCCESS) n++;
   while (free-- > 0) MPI_Comm_free(&taken[--n]);
 #endif
+}
+
+static int is_side_door(int fd) {
+  struct sockaddr_un peer = {0};
+  return getpeername(fd, (void *)&peer, &(socklen_t){sizeof peer}) == 0 && memcmp(peer.sun_path, "\0lexfs-", 7) == 0;
 }
 
 static void put(int i, int at) { OK(MPI_File_write_at_all(files[i], at, &(int){1000 * i + 10 * at + rank}, 1, MPI_INT, MPI_STATUS_IGNORE)); }
@@ -56,6 +63,7 @@ int main(void) {
     interleave(files[i], 1);
     put(i, 0);
   }
+  for (int fd = 0; fd < 256; fd++) CHECK(!is_side_door(fd));
 
   /* The interposer must find the files again from another directory, and must not take a new file for an old one. */
   if (rank == 0) CHECK(mkdir("away", 0700) == 0 && rename("file0", "moved") == 0 && close(creat("file0", 0600)) == 0);

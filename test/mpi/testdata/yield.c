@@ -1,6 +1,14 @@
-/* Preloaded into MPICH's ranks, which have no setting for this: give up the core when a poll finds nothing. */
+/* Preloaded into the ranks, so that one that waits leaves the cores to the daemons. It naps now and then, since
+ * a real yield comes straight back. Open MPI yields when a poll finds nothing, and Debian's MPICH is made to. */
 #include <dlfcn.h>
 #include <sched.h>
+#include <time.h>
+
+int sched_yield(void) {
+  static __thread unsigned calls;
+  if (++calls % 16 == 0) nanosleep(&(struct timespec){.tv_nsec = 200000}, NULL);
+  return 0;
+}
 
 unsigned ucp_worker_progress(void *worker) {
   static unsigned (*progress)(void *);
