@@ -29,11 +29,12 @@ Each run has a fresh directory under BACKING, which is CMD's working directory a
 Exit status: 0 the outputs are identical, whichever side is faster; 1 they differ, or the job fails
 through lexfs; 2 it fails directly or writes nothing; 3 lexfs cannot run here.`,
 		Example: "  lexfs ab /scratch/run --mpi --input 'deck/*' -- srun ./simulate\n" +
-			"  lexfs ab /scratch/run --rules rules.toml --ignore '*.log' --ignore 'out.dat:64+24' -- srun ./simulate",
+			"  lexfs ab /scratch/run --rules rules.toml --ignore '*.log' --ignore 'out.dat:64+24' -- srun ./simulate\n" +
+			"  lexfs ab /scratch/run --compare '*.h5:h5diff {a} {b}' -- srun ./simulate",
 		Args: func(cmd *cobra.Command, args []string) error {
 			switch dash := cmd.ArgsLenAtDash(); {
 			case dash > 1:
-				return fmt.Errorf("%q comes before --, where only BACKING belongs; quote the patterns of --input and --ignore", args[1])
+				return fmt.Errorf("%q comes before --, where only BACKING belongs; quote the patterns of --input, --ignore and --compare", args[1])
 			case dash < 1 || len(args) < 2:
 				return errors.New("give a directory, then --, then the job's command")
 			}
@@ -58,6 +59,8 @@ through lexfs; 2 it fails directly or writes nothing; 3 lexfs cannot run here.`,
 	flags := cmd.Flags()
 	flags.StringArrayVar(&cfg.Inputs, "input", nil, "copy what matches this `GLOB` into each run's directory, untimed; may be repeated")
 	flags.StringArrayVar(&cfg.Ignores, "ignore", nil, "leave `GLOB[:OFFSET+LEN]` out of the comparison; may be repeated")
+	flags.BoolVar(&cfg.IgnoreGhosts, "ignore-ghosts", false, "report differences in the ghost sites of blocks, but do not fail for them")
+	flags.StringArrayVar(&cfg.Compares, "compare", nil, "`GLOB:CMD`: files that match are the same if CMD exits 0, with {a} and {b} for their paths; may be repeated")
 	flags.Var(oneOf(&cache, "cold", "warm"), "cache", "whether the inputs are in the page cache when a run starts")
 	return cmd
 }

@@ -96,7 +96,11 @@ func (f *benchFlags) show(cmd *cobra.Command, result benchmark.Result) (err erro
 	}
 	switch {
 	case p.Failed && f.asJSON:
-		return errors.Join(errors.New(p.Verdict), err)
+		var lines []error // only joined errors keep their own lines
+		for line := range strings.SplitSeq(p.Verdict, "\n") {
+			lines = append(lines, errors.New(line))
+		}
+		return errors.Join(append(lines, err)...)
 	case p.Failed && err == nil:
 		return quietExit(exit.Data)
 	case !p.Failed && err != nil:

@@ -27,13 +27,15 @@ type Config struct {
 // ABConfig is a user's job, and how to compare its runs.
 type ABConfig struct {
 	cluster.Config
-	Command []string
-	Rules   *rules.Rules // those that Plan.Flags gives the daemons
-	Inputs  []string     // patterns
-	Warm    bool         // leave the inputs in the page cache
-	Ignores []string     // GLOB or GLOB:OFFSET+LEN
-	Repeat  int
-	Output  io.Writer // for what the job prints
+	Command      []string
+	Rules        *rules.Rules // those that Plan.Flags gives the daemons
+	Inputs       []string     // patterns
+	Warm         bool         // leave the inputs in the page cache
+	Ignores      []string     // GLOB or GLOB:OFFSET+LEN
+	Compares     []string     // GLOB:CMD
+	IgnoreGhosts bool
+	Repeat       int
+	Output       io.Writer // for what the job prints
 }
 
 // Result is what a benchmark found. Its JSON form has every sample.

@@ -21,7 +21,6 @@ import (
 // comparison is one comparison in progress.
 type comparison struct {
 	benchmark.ABConfig
-	ignores    []compare.Ignore
 	cluster    *cluster.Cluster
 	nodes      *ranks.Group // a process on each node, to sync and evict there
 	argv       []string
@@ -37,12 +36,8 @@ type comparison struct {
 // Run makes all the runs. Bytes that differ are a result, not an error.
 func Run(ctx context.Context, cfg benchmark.ABConfig) (_ *Result, err error) {
 	c := &comparison{ABConfig: cfg}
-	for _, text := range cfg.Ignores {
-		ignore, err := compare.ParseIgnore(text)
-		if err != nil {
-			return nil, exit.Errorf(exit.Usage, "--ignore %s: %w", text, err)
-		}
-		c.ignores = append(c.ignores, ignore)
+	if c.reference, err = newReference(ctx, cfg); err != nil {
+		return nil, err
 	}
 	if c.inputs, err = findInputs(cfg.Inputs); err != nil {
 		return nil, err
@@ -88,6 +83,29 @@ func Run(ctx context.Context, cfg benchmark.ABConfig) (_ *Result, err error) {
 	return c.result, c.alternate(ctx)
 }
 
+// newReference reads the flags that say how to compare.
+func newReference(ctx context.Context, cfg benchmark.ABConfig) (compare.Reference, error) {
+	r := compare.Reference{Rules: cfg.Rules, IgnoreGhosts: cfg.IgnoreGhosts}
+	for _, text := range cfg.Ignores {
+		ignore, err := compare.ParseIgnore(text)
+		if err != nil {
+			return r, exit.Errorf(exit.Usage, "--ignore %s: %w", text, err)
+		}
+		r.Ignores = append(r.Ignores, ignore)
+	}
+	for _, text := range cfg.Compares {
+		command, err := compare.ParseCommand(text)
+		if err == nil {
+			err = command.Check(ctx)
+		}
+		if err != nil {
+			return r, exit.Errorf(exit.Usage, "--compare %s: %w", text, err)
+		}
+		r.Commands = append(r.Commands, command)
+	}
+	return r, nil
+}
+
 // tryMounting finds out before the first run, which may be long, whether there can be a second.
 func (c *comparison) tryMounting(ctx context.Context) error {
 	if c.Fallback {
@@ -113,11 +131,11 @@ func (c *comparison) alternate(ctx context.Context) error {
 	}
 	// A job that writes the date can agree with itself for a while. Only a direct run that comes after
 	// the others clears it.
-	if r.judgeBytes(c.reference.Tree); len(r.Changed) > 0 && r.Order[len(r.Order)-1] != r.Direct.name {
+	if r.judgeBytes(c.reference); len(r.Changed) > 0 && r.Order[len(r.Order)-1] != r.Direct.name {
 		if err := c.take(ctx, &r.Direct, false); err != nil {
 			return err
 		}
-		r.judgeBytes(c.reference.Tree)
+		r.judgeBytes(c.reference)
 	}
 	r.judgeTimes()
 	c.advise()
@@ -158,21 +176,22 @@ func (c *comparison) take(ctx context.Context, side *Side, timed bool) error {
 	if err == nil && timed {
 		c.result.Order = append(c.result.Order, side.name)
 		side.add(taken, c.result.Written)
+		c.timeFiles(side, taken)
 	}
 	return err
 }
 
 // adopt makes the first run the reference.
 func (c *comparison) adopt(before, after compare.Tree) error {
-	c.reference = compare.Reference{Tree: after, Rules: c.Rules, Ignores: c.ignores}
-	wrote := false
+	c.reference.Tree = after
+	sizes := map[string]int64{}
 	for name, now := range after.Files {
 		if was := before.Files[name]; now.Mode().IsRegular() && (was == nil || was.Size() != now.Size() || !was.ModTime().Equal(now.ModTime())) {
-			wrote = true
+			sizes[c.fileOf(name)] += now.Size()
 			c.result.Written += now.Size()
 		}
 	}
-	if !wrote {
+	if c.result.chooseLarge(sizes); len(sizes) == 0 {
 		return exit.Errorf(exit.Usage, "the job wrote no file in its directory, so there is nothing to compare: %s", c.where())
 	}
 	return nil
@@ -184,9 +203,10 @@ func (c *comparison) compare(ctx context.Context, side *Side, tree compare.Tree,
 		return err
 	}
 	if side == &c.result.Lexfs {
-		c.result.Files, c.result.Compared = outcome.Files, outcome.Bytes
+		c.result.Files, c.result.Compared, c.result.Judged = outcome.Files, outcome.Bytes, outcome.Judged
 	}
-	first := len(side.differences) == 0 && len(outcome.Differences) > 0
+	fails := func(d compare.Difference) bool { return !d.Ghosts || !c.IgnoreGhosts }
+	first := !slices.ContainsFunc(side.differences, fails) && slices.ContainsFunc(outcome.Differences, fails)
 	side.differences = append(side.differences, outcome.Differences...)
 	if first {
 		c.result.Kept = c.cluster.Path(0, "")
@@ -205,17 +225,21 @@ func (c *comparison) where() string {
 // advise notes what could make the result say less than it seems to.
 func (c *comparison) advise() {
 	r := c.result
-	for _, ignore := range c.ignores {
-		matched := false
+	check := func(flag string, p compare.Pattern) {
 		for name := range c.reference.Files {
-			block, isBlock := c.Rules.Match(name)
-			matched = matched || ignore.Matches(name) || isBlock && ignore.Matches(block.File)
+			if c.reference.Covers(p, name) {
+				return
+			}
 		}
-		if !matched {
-			r.note("--ignore " + ignore.Text + " matches no file of the first run.")
-		}
+		r.note(flag + " " + quote(p.Text) + " matches no file of the first run.")
 	}
-	if r.Files == 0 && r.Bytes == Identical {
+	for _, ignore := range c.reference.Ignores {
+		check("--ignore", ignore.Pattern)
+	}
+	for _, command := range c.reference.Commands {
+		check("--compare", command.Pattern)
+	}
+	if r.Files+r.Judged == 0 && r.Bytes == Identical {
 		r.note("--ignore left no file to compare.")
 	}
 	if c.cluster.Launcher != nil {

@@ -75,17 +75,105 @@ func TestIdenticalRunsInFreshDirectories(t *testing.T) {
 }
 
 func TestAJobThatDiffersFromItself(t *testing.T) {
-	const script = `echo "run $run of a job" >out`
+	const script = `{ echo "run $run of a job"; head -c 1000 /dev/zero; echo $run; } >out`
 	got := newUser(t, nil).start(script, "--repeat", "1").Wait()
-	if got.Code != 1 || !strings.Contains(got.Stdout, "differs from itself") || !strings.Contains(got.Stdout, "--ignore out:4+1") || strings.Contains(got.Stdout, "lexfs changed") {
+	if got.Code != 1 || !strings.Contains(got.Stdout, "differs from itself") || strings.Contains(got.Stdout, "lexfs changed") ||
+		!strings.Contains(got.Stdout, "as with --ignore out:4+1 --ignore out:1015+1\n") {
 		t.Errorf("status %d:\n%s", got.Code, got.Stdout)
 	}
-	newUser(t, nil).compare(0, script, "--repeat", "1", "--ignore", "out:4+1")
+	r := newUser(t, nil).compare(0, script, "--repeat", "1", "--ignore", "out:4+1", "--ignore", "out:0+10", "--ignore", "out:1015+1K")
+	if r.Compared != 1005 {
+		t.Errorf("%d bytes count as compared", r.Compared)
+	}
+}
+
+const rule = `[[array]]
+blocks = "b.{rank}"
+file = "all"
+grid = [2]
+order = "fortran"
+rank_order = "fortran"
+`
+
+func TestGhostSitesCount(t *testing.T) {
+	// The walls hold values of their own, which a periodic rule drops. A record of the time follows.
+	const script = `block() { printf "\4\0\0\000$1\4\0\0\0\1\0\0\0t\1\0\0\0"; }; block Wabc >b.0; block bcdW >b.1`
+	parts := func(edge string) map[string]string {
+		return map[string]string{"rules": rule + `part = [{name = "u", global = [4], dtype = "u1", halo = [1], edge = "` + edge +
+			`", record = true}, {name = "time", dtype = "u1", record = true}]`}
+	}
+	flags := []string{"--repeat=1", "--rules=rules"}
+	if r := newUser(t, parts("keep")).compare(0, script, flags...); r.Compared != 42 {
+		t.Errorf("with the right rule: %+v", r)
+	}
+	r := newUser(t, parts("periodic")).compare(1, script, flags...)
+	if len(r.Changed) != 2 || !r.Changed[1].Ghosts || r.Changed[1].Offset != 7 || !strings.Contains(r.Page().Verdict, "--ignore-ghosts") {
+		t.Errorf("with the wrong rule: %+v", r)
+	}
+	flags = append(flags, "--ignore-ghosts")
+	if r = newUser(t, parts("periodic")).compare(0, script, flags...); len(r.Ghosts) != 2 || r.Compared != 38 {
+		t.Errorf("ignoring ghosts: %+v", r)
+	}
+	// Ghosts that differ from run to run must not hide a site that differs only through lexfs.
+	r = newUser(t, parts("periodic")).compare(1, strings.Replace(script, "Wabc", "${run}$(mounted && echo X || echo a)bc", 1), flags...)
+	if len(r.Changed) != 1 || r.Changed[0].AsIgnores()[0] != "b.0:5+1" || len(r.Unsteady) > 0 {
+		t.Errorf("a wrong site beside ignored ghosts: %+v", r)
+	}
+}
+
+func TestNpyBlocks(t *testing.T) {
+	const script = `block() { printf "\223NUMPY\1\0v\0%-117s\n$1" "{'descr': '|u1', 'fortran_order': False, 'shape': (2,), }"; }
+		block ab >b.0; block c$(mounted && echo X || echo d) >b.1`
+	files := map[string]string{"rules": strings.ReplaceAll(rule, "fortran", "c") + "global = [4]\ndtype = \"u1\"\nheader = \"npy\""}
+	r := newUser(t, files).compare(1, script, "--repeat=1", "--rules=rules")
+	if len(r.Changed) != 1 || r.Changed[0].AsIgnores()[0] != "b.1:129+1" || r.Compared != 260 {
+		t.Errorf("%+v", r)
+	}
+	r = newUser(t, files).compare(1, script, "--repeat=1", "--rules=rules", "--compare=all:cmp {a} {b}")
+	if len(r.Changed) != 1 || r.Changed[0].Path != "b.1" || !strings.Contains(r.Changed[0].Detail, "--compare") || r.Judged != 2 {
+		t.Errorf("a command should get each block as a file: %+v", r)
+	}
+}
+
+func TestACommandCompares(t *testing.T) {
+	// The first line differs, even in length, and the name is one that a shell must not read.
+	const script = `{ seq -s " " $run; echo data; } >'$(touch read) "a" b.h5'; echo same >other; `
+	flags := []string{"--repeat=1", "--compare", `*.h5:a=$(sed 1d {a}) && b=$(sed 1d '{b}') && [ "$a" = "$b" ] || { echo "not: $b"; false; }`, "--compare", "*.nc:false"}
+	u := newUser(t, nil)
+	r := u.compare(0, script, flags...)
+	if _, err := os.Stat(filepath.Join(u.home, "read")); err == nil || r.Judged != 1 || r.Files != 1 || r.Compared != 5 || !strings.Contains(r.Notes[0], "*.nc") {
+		t.Errorf("%v, %+v", err, r)
+	}
+	r = newUser(t, nil).compare(1, script+`if mounted; then sed -i s/data/date/ ./*.h5; fi`, flags...)
+	if len(r.Changed) != 1 || r.Changed[0].Detail != "--compare: exit status 1: not: date" {
+		t.Errorf("%+v", r)
+	}
+}
+
+func TestLargeFilesAreTimedOnBothSides(t *testing.T) {
+	u := newUser(t, map[string]string{"rules": rule + "global = [2097152]\nelement = 1"})
+	r := u.compare(0, `hold() { sleep 0.3; dd if=/dev/zero bs=$1 count=$2 status=none; }
+		mkdir 0/dir; hold 4K 768 >1/dir/tmp; mv 0/dir/tmp '0/dir/<out>'
+		hold 64K 16 >0/b.0 & hold 64K 16 >1/b.1; wait; echo >0/small`,
+		"--repeat=1", "--rules=rules", "--local-nodes=2", "--report=ab.html")
+	if len(r.Large) != 2 {
+		t.Fatalf("%+v", r)
+	}
+	for i, want := range []ab.LargeFile{{Path: "dir/<out>", Bytes: 3 << 20, JobWrite: 4 << 10}, {Path: "all", Bytes: 2 << 20, JobWrite: 64 << 10}} {
+		l := r.Large[i]
+		if l.Path != want.Path || l.Bytes != want.Bytes || l.JobWrite != want.JobWrite || l.BackingWrite <= l.JobWrite ||
+			len(l.Direct.Samples) != 1 || len(l.Lexfs.Samples) != 1 || l.Lexfs.Median >= r.AllLarge.Lexfs.Median {
+			t.Errorf("%+v, of %+v", l, r.AllLarge)
+		}
+	}
+	if html, _ := os.ReadFile(filepath.Join(u.home, "ab.html")); !strings.Contains(string(html), "<td>&#39;dir/&lt;out&gt;&#39;</td>") {
+		t.Errorf("the page does not list the file")
+	}
 }
 
 func TestAChangeOnOneSideOnly(t *testing.T) {
 	r := newUser(t, nil).compare(1, `echo $run >log; : >pid.$$; if mounted; then echo abXd; else echo abcd; fi >out`, "--repeat", "1")
-	if r.Bytes != ab.Changed || len(r.Changed) != 1 || r.Changed[0].AsIgnore() != "out:2+1" || r.Unsteady[0].Path != "log" {
+	if r.Bytes != ab.Changed || len(r.Changed) != 1 || r.Changed[0].AsIgnores()[0] != "out:2+1" || r.Unsteady[0].Path != "log" {
 		t.Errorf("%+v", r)
 	}
 	if text, err := os.ReadFile(filepath.Join(r.Kept, "2-lexfs", "out")); string(text) != "abXd\n" {
@@ -143,6 +231,9 @@ func TestStops(t *testing.T) {
 		{"true", "--input absent*", 2, "no such file"},
 		{"true", "--input */in", 2, "both be copied"},
 		{"true", "--input a/in b/in", 2, "quote"},
+		{"true", "--compare *.h5", 2, "GLOB:CMD"},
+		{"true", "--compare *.h5:no-such-diff", 2, "no program no-such-diff"},
+		{"true", "--compare *.h5:cmp'x{a}'", 2, "quoted string"},
 		{"true", "--ignore out:12", 2, "OFFSET+LEN"},
 	} {
 		u := newUser(t, map[string]string{"a/in": "a", "b/in": "b"})

@@ -29,12 +29,17 @@ type Result struct {
 	Direct  Side          `json:"direct"`
 	Lexfs   Side          `json:"lexfs"`
 
+	Large    []LargeFile `json:"large_files"` // the largest first
+	AllLarge FileTimes   `json:"all_large_files,omitzero"`
+
 	Bytes    Agreement            `json:"bytes"`
 	Written  int64                `json:"bytes_written"` // in the files that the first run made or changed
 	Compared int64                `json:"bytes_compared"`
 	Files    int                  `json:"files_compared"`
+	Judged   int                  `json:"files_compared_by_command"` // not among those above
 	Unsteady []compare.Difference `json:"differs_from_itself"`
 	Changed  []compare.Difference `json:"changed_by_lexfs"`
+	Ghosts   []compare.Difference `json:"ignored_ghosts"`
 	Kept     string               `json:"kept,omitempty"`     // the directory with the runs that differ
 	Fallback string               `json:"fallback,omitempty"` // why lexfs's side ran directly
 	Notes    []string             `json:"notes"`
@@ -53,7 +58,7 @@ type Side struct {
 }
 
 func newResult(setting cluster.Setting, command []string) *Result {
-	return &Result{Setting: setting, Command: command, Direct: Side{name: "direct"}, Lexfs: Side{name: "lexfs"}, Notes: []string{}}
+	return &Result{Setting: setting, Command: command, Direct: Side{name: "direct"}, Lexfs: Side{name: "lexfs"}, Large: []LargeFile{}, Notes: []string{}}
 }
 
 func (s *Side) add(t timing, written int64) {
@@ -79,29 +84,47 @@ func (r *Result) judgeTimes() {
 	}
 }
 
-// judgeBytes blames lexfs for a file only if the direct runs agree on it.
-func (r *Result) judgeBytes(reference compare.Tree) {
-	r.Unsteady, r.Changed, r.Bytes = merge(r.Direct.differences), []compare.Difference{}, Identical
-	unsteady, namesVary := map[string]bool{}, false
+// place is a file's ghost sites, or the rest of it.
+type place struct {
+	path   string
+	ghosts bool
+}
+
+// judgeBytes blames lexfs for a place only if the direct runs agree on it.
+func (r *Result) judgeBytes(reference compare.Reference) {
+	var ghosts []compare.Difference
+	failing := func(side Side) []compare.Difference {
+		return slices.DeleteFunc(merge(side.differences), func(d compare.Difference) bool {
+			ignored := d.Ghosts && reference.IgnoreGhosts
+			if ignored {
+				ghosts = append(ghosts, d)
+			}
+			return ignored
+		})
+	}
+	r.Unsteady, r.Changed, r.Bytes = failing(r.Direct), []compare.Difference{}, Identical
+	unsteady, namesVary := map[place]bool{}, false
 	for _, d := range r.Unsteady {
-		unsteady[d.Path], r.Bytes = true, Unsteady
+		unsteady[place{d.Path, d.Ghosts}], r.Bytes = true, Unsteady
 		namesVary = namesVary || reference.Files[d.Path] == nil
 	}
-	for _, d := range merge(r.Lexfs.differences) {
-		if !unsteady[d.Path] && (!namesVary || reference.Files[d.Path] != nil) {
+	for _, d := range failing(r.Lexfs) {
+		if !unsteady[place{d.Path, d.Ghosts}] && (!namesVary || reference.Files[d.Path] != nil) {
 			r.Changed, r.Bytes = append(r.Changed, d), Changed
 		}
 	}
+	r.Ghosts = merge(ghosts)
 }
 
-// merge leaves one difference for each file, which encloses those of all runs.
+// merge leaves one difference for each place, which covers those of all runs.
 func merge(all []compare.Difference) []compare.Difference {
-	merged, index := []compare.Difference{}, map[string]int{}
+	merged, index := []compare.Difference{}, map[place]int{}
 	for _, d := range all {
-		if i, seen := index[d.Path]; seen {
-			merged[i] = merged[i].Enclose(d)
+		at := place{d.Path, d.Ghosts}
+		if i, seen := index[at]; seen {
+			merged[i] = merged[i].Join(d)
 		} else {
-			index[d.Path], merged = len(merged), append(merged, d)
+			index[at], merged = len(merged), append(merged, d)
 		}
 	}
 	return merged

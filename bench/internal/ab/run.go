@@ -15,7 +15,9 @@ import (
 	"github.com/lexfs/lexfs/bench/internal/compare"
 	"github.com/lexfs/lexfs/internal/benchmark/cluster"
 	"github.com/lexfs/lexfs/internal/benchmark/ranks"
+	"github.com/lexfs/lexfs/internal/benchmark/watch"
 	"github.com/lexfs/lexfs/internal/command"
+	"github.com/lexfs/lexfs/internal/counters"
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/preload"
 )
@@ -30,6 +32,8 @@ type timing struct {
 	mounting time.Duration // starting and stopping the daemons
 	cpu      time.Duration
 	mounted  bool
+	logs     []watch.Log
+	files    map[string]counters.Counters // what the daemons counted
 }
 
 // prepare makes the run's directory and returns what is in it.
@@ -118,6 +122,7 @@ func (c *comparison) throughLexfs(ctx context.Context) (timing, error) {
 	used, stopped := job.Stop()
 	taken.mounting, taken.mounted = starting+time.Since(began)-taken.sync, true
 	taken.cpu += used.CPU
+	taken.files = used.Files
 	if used.Written == 0 {
 		c.result.note("Nothing was written through the lexfs daemons.")
 	}
@@ -139,6 +144,29 @@ func (c *comparison) command(ctx context.Context, dir string, cmd *exec.Cmd) (ti
 		cmd.Stdin = os.Stdin
 	}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	stop, err := c.nodes.Watch(ctx, func(node int) []string { return c.roots(dir, node) })
+	if err != nil {
+		return timing{}, err
+	}
+	taken, err := timeCommand(ctx, cmd)
+	logs, stopped := stop()
+	taken.logs = logs
+	return taken, errors.Join(err, stopped)
+}
+
+// roots are where a node watches the job's files. One watcher serves all simulated nodes, so that it
+// knows every directory that any of them makes.
+func (c *comparison) roots(dir string, node int) (roots []string) {
+	if c.links == "" {
+		return []string{dir}
+	}
+	for i := 0; node == 0 && i < c.cluster.Nodes; i++ {
+		roots = append(roots, filepath.Join(dir, strconv.Itoa(i)))
+	}
+	return roots
+}
+
+func timeCommand(ctx context.Context, cmd *exec.Cmd) (timing, error) {
 	began := time.Now()
 	if err := cmd.Start(); err != nil {
 		return timing{}, err

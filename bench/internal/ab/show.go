@@ -9,10 +9,15 @@ import (
 	"github.com/lexfs/lexfs/bench/internal/compare"
 	"github.com/lexfs/lexfs/internal/benchmark/page"
 	"github.com/lexfs/lexfs/internal/benchmark/stats"
+	"github.com/lexfs/lexfs/internal/printable"
 	"github.com/lexfs/lexfs/internal/size"
 )
 
-const mostListed = 20
+const (
+	mostListed  = 20
+	mostPlotted = 6
+	mostAdvised = 40 // flags
+)
 
 // Page presents the result.
 func (r *Result) Page() page.Page {
@@ -23,7 +28,8 @@ func (r *Result) Page() page.Page {
 			{Name: "Samples", Value: fmt.Sprintf("%d of each side, shown as median (least-greatest)", len(r.Direct.Total.Samples))},
 		}),
 	}
-	p.Sections = slices.Concat(listing("Files that lexfs changed", r.Changed), listing("Files that differ between direct runs", r.Unsteady))
+	p.Sections = slices.Concat(listing("Files that lexfs changed", r.Changed), listing("Files that differ between direct runs", r.Unsteady),
+		listing("Ghost sites that differ and are ignored", r.Ghosts))
 
 	times := page.Section{Title: "Time", Table: [][]string{{"", "direct", "lexfs", "ratio"}}}
 	for _, m := range []struct {
@@ -39,13 +45,54 @@ func (r *Result) Page() page.Page {
 			continue
 		}
 		times.Table = append(times.Table, []string{m.title + ", " + m.unit, m.direct.String(), m.lexfs.String(), fmt.Sprintf("%.2f", m.lexfs.Median/m.direct.Median)})
-		times.Charts = append(times.Charts, page.Chart{Title: m.title, Unit: m.unit, Better: "lower", Entries: []page.Entry{
-			{Name: "direct", Kind: page.Direct, Series: []stats.Series{m.direct}},
-			{Name: "lexfs", Kind: page.Lexfs, Series: []stats.Series{m.lexfs}},
-		}})
+		times.Charts = append(times.Charts, chart(m.title, m.unit, m.direct, m.lexfs))
 	}
-	p.Sections = append(p.Sections, times)
+	if p.Sections = append(p.Sections, times); len(r.Large) > 0 {
+		p.Sections = append(p.Sections, r.largeFiles())
+	}
 	return p
+}
+
+func chart(title, unit string, direct, lexfs stats.Series) page.Chart {
+	return page.Chart{Title: title, Unit: unit, Better: "lower", Entries: []page.Entry{
+		{Name: "direct", Kind: page.Direct, Series: []stats.Series{direct}},
+		{Name: "lexfs", Kind: page.Lexfs, Series: []stats.Series{lexfs}},
+	}}
+}
+
+func (t FileTimes) both() bool { return t.Direct.Median > 0 && t.Lexfs.Median > 0 }
+
+func (r *Result) largeFiles() page.Section {
+	s := page.Section{Title: "Large files: seconds open for writing, and the mean size of a write",
+		Table: [][]string{{"file", "size", "direct", "lexfs", "ratio", "job's writes", "lexfs's writes"}}}
+	bytes := func(n int64) string {
+		if n == 0 {
+			return "-"
+		}
+		return size.Format(n)
+	}
+	row := func(name string, l LargeFile) {
+		ratio := "-"
+		if l.both() {
+			if ratio = fmt.Sprintf("%.2f", l.Lexfs.Median/l.Direct.Median); len(s.Charts) < mostPlotted {
+				s.Charts = append(s.Charts, chart(name, "seconds", l.Direct, l.Lexfs))
+			}
+		}
+		s.Table = append(s.Table, []string{name, bytes(l.Bytes), l.Direct.String(), l.Lexfs.String(), ratio, bytes(l.JobWrite), bytes(l.BackingWrite)})
+	}
+	if all := (LargeFile{FileTimes: r.AllLarge}); len(r.Large) > 1 {
+		for _, l := range r.Large {
+			all.Bytes += l.Bytes
+		}
+		row(fmt.Sprintf("All %d together", len(r.Large)), all)
+	}
+	for _, l := range r.Large[:min(len(r.Large), mostListed)] {
+		row(quote(l.Path), l)
+	}
+	if more := len(r.Large) - mostListed; more > 0 {
+		s.Table = append(s.Table, []string{fmt.Sprintf("and %d more in --json", more)})
+	}
+	return s
 }
 
 func listing(title string, differences []compare.Difference) []page.Section {
@@ -54,7 +101,7 @@ func listing(title string, differences []compare.Difference) []page.Section {
 	}
 	table := [][]string{{"file", "difference from the first direct run"}}
 	for _, d := range differences[:min(len(differences), mostListed)] {
-		table = append(table, []string{quote(d.Path), d.Detail})
+		table = append(table, []string{quote(d.Path), printable.Line(d.Detail)})
 	}
 	if more := len(differences) - mostListed; more > 0 {
 		table = append(table, []string{"...", fmt.Sprintf("and %d more, which --json lists", more)})
@@ -64,18 +111,34 @@ func listing(title string, differences []compare.Difference) []page.Section {
 
 func (r *Result) verdict() string {
 	var lines []string
-	switch r.Bytes {
-	case Identical:
-		lines = append(lines, fmt.Sprintf("The outputs are identical: %s in %s.", size.Format(r.Compared), page.Count(r.Files, "file")))
-	case Changed:
-		lines = append(lines, fmt.Sprintf("The outputs differ: lexfs changed %s on which the direct runs agree.", page.Count(len(r.Changed), "file")))
+	if r.Bytes == Identical {
+		lines = append(lines, r.sameness())
 	}
-	if len(r.Unsteady) > 0 {
-		lines = append(lines, fmt.Sprintf("The job differs from itself, without lexfs, in %s. Leave out what differs by nature, as with --ignore %s",
-			page.Count(len(r.Unsteady), "file"), quote(r.Unsteady[0].AsIgnore())))
+	if ghosts, others := sortOut(r.Changed); r.Bytes == Changed {
+		if len(others) > 0 {
+			lines = append(lines, fmt.Sprintf("The outputs differ: lexfs changed %s on which the direct runs agree.", page.Count(len(others), "file")))
+		}
+		if ghosts > 0 {
+			lines = append(lines, fmt.Sprintf("The outputs differ: in %s a restart would read other ghost sites than the job wrote. "+
+				`If those at the array's edges hold values of their own, the rule needs edge = "keep". `+
+				"If the code fills them all after a restart, give --ignore-ghosts.", page.Count(ghosts, "file")))
+		}
+	}
+	ghosts, others := sortOut(r.Unsteady)
+	if len(others) > 0 {
+		lines = append(lines, fmt.Sprintf("The job differs from itself, without lexfs, in %s. Leave out what differs by nature, as with %s",
+			page.Count(len(others), "file"), ignoreFlags(others)))
+	}
+	if ghosts > 0 {
+		lines = append(lines, fmt.Sprintf("The job differs from itself, without lexfs, in the ghost sites of %s. "+
+			"If the code fills them all after a restart, give --ignore-ghosts.", page.Count(ghosts, "file")))
 	}
 	if r.Kept != "" {
 		lines = append(lines, "The runs that differ are kept in "+r.Kept)
+	}
+	if t := r.AllLarge; t.both() && r.Fallback == "" {
+		lines = append(lines, fmt.Sprintf("Writing the large files took %s s through lexfs against %s s directly: %s.",
+			stats.Round(t.Lexfs.Median), stats.Round(t.Direct.Median), t.Verdict))
 	}
 	times := fmt.Sprintf("%s s against %s s directly, %.2f times the speed", stats.Round(r.Lexfs.Total.Median), stats.Round(r.Direct.Total.Median), r.Speedup)
 	switch {
@@ -89,6 +152,42 @@ func (r *Result) verdict() string {
 	return strings.Join(lines, "\n")
 }
 
+// sameness says how much was found to be the same, and claims no more.
+func (r *Result) sameness() string {
+	text := fmt.Sprintf("The outputs are identical: %s in %s.", size.Format(r.Compared), page.Count(r.Files, "file"))
+	if r.Judged > 0 {
+		if r.Files == 0 {
+			text = ""
+		}
+		text += fmt.Sprintf(" --compare finds no difference in %s.", page.Count(r.Judged, "file"))
+	}
+	if len(r.Ghosts) > 0 {
+		text += fmt.Sprintf(" That leaves out ghost sites, which differ in %s.", page.Count(len(r.Ghosts), "file"))
+	}
+	return strings.TrimSpace(text)
+}
+
+// sortOut counts the differences in ghost sites, and returns the others.
+func sortOut(all []compare.Difference) (ghosts int, others []compare.Difference) {
+	others = slices.DeleteFunc(slices.Clone(all), func(d compare.Difference) bool { return d.Ghosts })
+	return len(all) - len(others), others
+}
+
+// ignoreFlags leaves out the differences of as many files as fit in a message.
+func ignoreFlags(differences []compare.Difference) string {
+	var flags []string
+	for _, d := range differences {
+		texts := d.AsIgnores()
+		if len(flags)+len(texts) > mostAdvised {
+			break
+		}
+		for _, text := range texts {
+			flags = append(flags, "--ignore "+quote(text))
+		}
+	}
+	return strings.Join(flags, " ")
+}
+
 var plainWord = regexp.MustCompile(`^[\w@%+=:,./-]+$`)
 
 // quote writes words as a shell would read them.
@@ -99,13 +198,14 @@ func quote(words ...string) string {
 			words[i] = "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
 		}
 	}
-	return strings.Join(words, " ")
+	return printable.Line(strings.Join(words, " "))
 }
 
 var method = []string{
 	"Each run has a fresh directory with the same path. Pairs of runs alternate in order: direct, lexfs, lexfs, direct.",
 	"Inputs are copied in before the clock starts, and dropped from every node's page cache unless --cache warm is given.",
 	"After the job, every node syncs all its files, on both sides. The verdict is on the time in all, which includes starting and stopping the daemons.",
-	"Every run is compared byte for byte with the first direct run. Block files are cut out of their global file by the rules.",
+	"Every run is compared byte for byte with the first direct run. Block files are cut out of their global file by the rules, with their ghost sites.",
+	"A large file has 1 MiB or more, and a checkpoint's blocks count as one. Its time runs from each open to the last close after writing, on any node, so it has neither the solver's time between dumps nor the final sync. The sizes of writes are counted by the daemons.",
 	stats.Rule,
 }

@@ -1,12 +1,10 @@
 package compare
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"io"
 	"os"
-	"sort"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
 	"github.com/lexfs/lexfs/internal/checkpoint/geometry"
@@ -20,8 +18,9 @@ func (c *comparison) converted(ctx context.Context, name string, block rules.Nam
 		return c.differ(name, "%v", block.Err)
 	}
 	f := &blockFile{Name: block}
-	if size := c.Tree.Files[name].Size(); size != f.size() {
-		return c.differ(name, "%d bytes by its rule instead of %d", f.size(), size)
+	size := block.Array.NameSize(block.Rank)
+	if want := c.Tree.Files[name].Size(); want != size {
+		return c.differ(name, "%d bytes by its rule instead of %d", size, want)
 	}
 	var described *description.Description
 	text, err := os.ReadFile(c.other.path(block.File + description.Suffix))
@@ -42,7 +41,10 @@ func (c *comparison) converted(ctx context.Context, name string, block rules.Nam
 	}
 	defer global.Close()
 	f.global = &sieve{file: global}
-	return c.bytes(ctx, name, f, f.size(), f)
+	if command, ok := c.command(name); ok {
+		return c.judgeCopy(ctx, command, name, io.NewSectionReader(f, 0, size))
+	}
+	return c.bytes(ctx, name, f, size, f)
 }
 
 // blockFile is a block name seen through its rule: one rank's block, or all of them end to end.
@@ -50,13 +52,6 @@ type blockFile struct {
 	rules.Name
 	global *sieve
 	prefix func(rank int64) []byte
-}
-
-func (f blockFile) size() int64 {
-	if f.Array.Shared() {
-		return f.Array.Start(f.Array.Ranks())
-	}
-	return f.Array.BlockSize(f.Rank)
 }
 
 // cut calls visit with each block's part of p, which lies at off, and with that part's offset in the block.
@@ -91,29 +86,13 @@ func (f blockFile) ReadAt(p []byte, off int64) (int, error) {
 	return len(p), nil
 }
 
-// maskGhosts takes the XOR of two versions of the file, and clears ghost sites from both ends of it
-// until it finds a difference in something that the rule stores.
-func (f blockFile) maskGhosts(xor []byte, off int64) error {
+// markGhosts marks the ghost sites among some bytes at off.
+func (f blockFile) markGhosts(kinds []byte, off int64) error {
 	if !f.Array.HasHalo() {
 		return nil
 	}
-	return f.cut(xor, off, func(b *geometry.Block, _ int64, xor []byte, off int64) (err error) {
-		counts := func(from, to int) (found bool) {
-			note := func(p []byte) { found = found || len(bytes.TrimLeft(p, "\x00")) > 0 }
-			err = errors.Join(err, b.Write(off+int64(from), xor[from:to], geometry.Sink{
-				Sites:  func(_ *layout.View, _ int64, p []byte) error { note(p); return nil },
-				Prefix: func(_ int64, p []byte) { note(p) },
-				Marker: func(at int64, _ bool) { note(xor[at-off:][:1]) },
-			}))
-			return found
-		}
-		if !counts(0, len(xor)) {
-			clear(xor)
-			return err
-		}
-		clear(xor[:sort.Search(len(xor), func(i int) bool { return counts(0, i+1) })])
-		clear(xor[sort.Search(len(xor), func(i int) bool { return !counts(i, len(xor)) }):])
-		return err
+	return f.cut(kinds, off, func(b *geometry.Block, _ int64, kinds []byte, off int64) error {
+		return b.GhostRuns(off, int64(len(kinds)), func(at, n int64) { mark(kinds[at-off:][:n], ghost) })
 	})
 }
 

@@ -3,12 +3,9 @@
 package compare
 
 import (
-	"bytes"
 	"cmp"
 	"context"
-	"crypto/subtle"
 	"fmt"
-	"io"
 	"io/fs"
 	"maps"
 	"os"
@@ -42,51 +39,26 @@ func (t Tree) regular(name string) bool {
 	return t.Files[name] != nil && t.Files[name].Mode().IsRegular()
 }
 
-// Difference is how a file departs from the reference run's.
-type Difference struct {
-	Path   string `json:"path"`
-	Detail string `json:"detail"`
-	// Offset and Length enclose the bytes that differ. Length is 0 if it is not a matter of bytes.
-	Offset int64 `json:"offset"`
-	Length int64 `json:"length"`
-}
-
-func inBytes(path string, first, end int64) Difference {
-	detail := fmt.Sprintf("bytes differ from offset %d to %d", first, end-1)
-	if first == end-1 {
-		detail = fmt.Sprintf("the byte at offset %d differs", first)
-	}
-	return Difference{path, detail, first, end - first}
-}
-
-// Enclose is the difference that covers two of the same file.
-func (d Difference) Enclose(e Difference) Difference {
-	switch {
-	case d.Length == 0:
-		return d
-	case e.Length == 0:
-		return e
-	}
-	return inBytes(d.Path, min(d.Offset, e.Offset), max(d.Offset+d.Length, e.Offset+e.Length))
-}
-
 // Reference is the run, made without lexfs, to which the others are compared.
 type Reference struct {
 	Tree
-	Rules   *rules.Rules
-	Ignores []Ignore
+	Rules        *rules.Rules
+	Ignores      []Ignore
+	Commands     []Command
+	IgnoreGhosts bool // differences in ghost sites are still found, but their bytes do not count as compared
 }
 
 // Outcome is the result of one comparison.
 type Outcome struct {
 	Files       int
 	Bytes       int64
+	Judged      int // files given to a command, which are not among Files and Bytes
 	Differences []Difference
 }
 
 // Compare compares another run with the reference. If converted, that run's blocks went through the rules.
 func (r Reference) Compare(ctx context.Context, other Tree, converted bool) (Outcome, error) {
-	c := comparison{Reference: r, other: other, globals: map[string]int64{}, a: make([]byte, chunk), b: make([]byte, chunk)}
+	c := comparison{Reference: r, other: other, globals: map[string]int64{}, a: make([]byte, chunk), b: make([]byte, chunk), kinds: make([]byte, chunk)}
 	names := map[string]fs.FileInfo{}
 	maps.Copy(names, other.Files)
 	maps.Copy(names, r.Files)
@@ -104,14 +76,12 @@ func (r Reference) Compare(ctx context.Context, other Tree, converted bool) (Out
 	return c.Outcome, nil
 }
 
-const chunk = 1 << 20
-
 type comparison struct {
 	Reference
 	Outcome
-	other   Tree
-	globals map[string]int64 // the length of the header of each global file that stands for blocks
-	a, b    []byte
+	other       Tree
+	globals     map[string]int64 // the length of the header of each global file that stands for blocks
+	a, b, kinds []byte
 }
 
 func (c *comparison) differ(name, format string, args ...any) error {
@@ -124,6 +94,7 @@ func (c *comparison) name(ctx context.Context, name string) error {
 	block, isBlock := c.Rules.Match(name)
 	_, converted := c.globals[block.File]
 	header, isGlobal := c.globals[name]
+	command, judged := c.command(name)
 	switch {
 	case ignoresAll(c.Ignores, name), isBlock && ignoresAll(c.Ignores, block.File):
 		return nil
@@ -143,12 +114,30 @@ func (c *comparison) name(ctx context.Context, name string) error {
 		return c.links(name)
 	case !want.Mode().IsRegular():
 		return nil
+	case judged:
+		return c.judge(ctx, command, name, c.other.path(name))
 	case want.Size() != got.Size():
 		return c.differ(name, "%d bytes instead of %d", got.Size(), want.Size())
-	case isBlock && block.Err == nil && (blockFile{Name: block}).size() == want.Size():
+	case isBlock && block.Err == nil && block.Array.NameSize(block.Rank) == want.Size():
 		return c.files(ctx, name, want.Size(), &blockFile{Name: block})
 	}
 	return c.files(ctx, name, want.Size(), nil)
+}
+
+// command finds the first that matches a file.
+func (c *comparison) command(name string) (Command, bool) {
+	for _, command := range c.Commands {
+		if c.Covers(command.Pattern, name) {
+			return command, true
+		}
+	}
+	return Command{}, false
+}
+
+// Covers reports whether a pattern matches a file or, if that is a block, its global file.
+func (r Reference) Covers(p Pattern, name string) bool {
+	block, isBlock := r.Rules.Match(name)
+	return p.Matches(name) || isBlock && p.Matches(block.File)
 }
 
 func (c *comparison) links(name string) error {
@@ -167,49 +156,4 @@ func (c *comparison) files(ctx context.Context, name string, size int64, block *
 	}
 	defer got.Close()
 	return c.bytes(ctx, name, got, size, block)
-}
-
-// bytes compares the first size bytes of a file. In a block file, the ghost sites that its rule drops do not count.
-func (c *comparison) bytes(ctx context.Context, name string, got io.ReaderAt, size int64, block *blockFile) error {
-	want, err := os.Open(c.path(name))
-	if err != nil {
-		return err
-	}
-	defer want.Close()
-	c.Files++
-	c.Bytes += size
-	first, end := int64(-1), int64(0)
-	for off := int64(0); off < size; off += chunk {
-		n := min(chunk, size-off)
-		a, b := c.a[:n], c.b[:n]
-		if err := cmp.Or(ctx.Err(), readAll(want, a, off), readAll(got, b, off)); err != nil {
-			return err
-		}
-		if bytes.Equal(a, b) {
-			continue
-		}
-		subtle.XORBytes(a, a, b)
-		mask(c.Ignores, name, a, off)
-		if block != nil {
-			if err := block.maskGhosts(a, off); err != nil {
-				return err
-			}
-		}
-		if a = bytes.TrimRight(a, "\x00"); len(a) > 0 {
-			if end = off + int64(len(a)); first < 0 {
-				first = end - int64(len(bytes.TrimLeft(a, "\x00")))
-			}
-		}
-	}
-	if first >= 0 {
-		c.Differences = append(c.Differences, inBytes(name, first, end))
-	}
-	return nil
-}
-
-func readAll(r io.ReaderAt, p []byte, off int64) error {
-	if n, err := r.ReadAt(p, off); n < len(p) {
-		return cmp.Or(err, io.ErrUnexpectedEOF)
-	}
-	return nil
 }

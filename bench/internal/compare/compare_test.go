@@ -42,7 +42,7 @@ func (f files) tree(t *testing.T) Tree {
 	return tree
 }
 
-// differences lists each as PATH:OFFSET+LENGTH.
+// differences lists each range as PATH:OFFSET+LENGTH, and a difference without ranges as its whole span.
 func differences(t *testing.T, direct, other files, rulesText string, ignores ...string) (found []string) {
 	t.Helper()
 	r := Reference{Tree: direct.tree(t)}
@@ -64,7 +64,15 @@ func differences(t *testing.T, direct, other files, rulesText string, ignores ..
 		t.Fatal(err)
 	}
 	for _, d := range outcome.Differences {
-		found = append(found, fmt.Sprintf("%s:%d+%d", d.Path, d.Offset, d.Length))
+		if d.Ghosts {
+			d.Path += " ghosts"
+		}
+		if d.Ranges == nil {
+			d.Ranges = []Range{d.Range}
+		}
+		for _, r := range d.Ranges {
+			found = append(found, fmt.Sprintf("%s:%d+%d", d.Path, r.Offset, r.Length))
+		}
 	}
 	return found
 }
@@ -83,6 +91,8 @@ func TestPlainFiles(t *testing.T) {
 		{files{"a": "01X34Y6789"}, []string{"./a: 0x3 + 1K"}, []string{"a:2+1"}},
 		{files{"a": "01X34Y6789"}, []string{"b:0+10"}, []string{"a:2+4"}},
 		{files{"a": "0123456789\x00"}, []string{"a:0+1M"}, []string{"a:0+0"}},
+		{files{"big": "X" + long[1:] + "abC"}, nil, []string{"big:0+1", "big:1048577+1"}},
+		{files{"big": strings.Repeat("Xxxxxxxxxx", 40) + long[400:] + "abc"}, nil, []string{"big:0+391"}},
 		{files{"big": long + "ABc"}, nil, []string{"big:1048575+2"}},
 		{files{"big": long + "ABc"}, []string{"big:1048575+2"}, nil},
 		{files{"logs/run.log": "later", "logs/more": ""}, []string{"*.log"}, []string{"logs/more:0+0"}},
@@ -110,7 +120,10 @@ rank_order = "fortran"
 	const plain, shared = rule + `blocks = "b.{rank}"` + "\n", rule + `blocks = "b"`
 	const halo = plain + "halo = [1, 0]\nedge = \"periodic\""
 	blocks, global := files{"b.0": "abef", "b.1": "cdgh"}, files{"all": "abcdefgh"}
-	ghosts := files{"b.0": "?ab??ef?", "b.1": "?cd??gh?"}
+	ghosts := files{"b.0": "dabchefg", "b.1": "bcdafghe"}
+	// With a record for each row, markers cut the run of ghosts between the two rows.
+	record := func(s string) string { return "\x04\x00\x00\x00" + s + "\x04\x00\x00\x00" }
+	records := files{"b.0": record("dabc") + record("?efg"), "b.1": record("bcd?") + record("fXhe")}
 	for name, c := range map[string]struct {
 		rules         string
 		direct, other files
@@ -123,8 +136,10 @@ rank_order = "fortran"
 		"never published": {plain, blocks, files{}, []string{"b.0:0+0", "b.1:0+0"}},
 		"old blocks":      {plain, blocks, global.with(files{"b.0": "old!"}), nil},
 		"one shared file": {shared, files{"b": "abefcdgh"}, files{"all": "abcdefXh"}, []string{"b:6+1"}},
-		"stale ghosts":    {halo, ghosts, global, nil},
-		"between ghosts":  {halo, ghosts, files{"all": "aXcdYfgh"}, []string{"b.0:2+4"}},
+		"true ghosts":     {halo, ghosts, global, nil},
+		"stale ghosts":    {halo, ghosts.with(files{"b.1": "bcd?fgh?"}), global, []string{"b.1 ghosts:3+5"}},
+		"between ghosts":  {halo, ghosts, files{"all": "aXcdYfgh"}, []string{"b.0:2+4", "b.1 ghosts:0+8"}},
+		"in records":      {halo + "\nrecords = 2", records, global, []string{"b.0 ghosts:16+1", "b.1:17+1", "b.1 ghosts:7+1"}},
 		"a header":        {plain + "offset = 2", blocks.with(files{"all": "HH"}), files{"all": "HXabcdefgh"}, []string{"all:1+1"}},
 	} {
 		if got := differences(t, c.direct, c.other, c.rules); !slices.Equal(got, c.want) {
@@ -153,7 +168,32 @@ func FuzzParseIgnore(f *testing.F) {
 			if i.offset < 0 || i.offset+i.length < i.offset {
 				t.Fatalf("%q gave the range %d+%d", text, i.offset, i.length)
 			}
-			mask([]Ignore{i}, "out/a.dat", make([]byte, 64), 8)
+			markIgnored([]Ignore{i}, "out/a.dat", make([]byte, 64), 8)
+		}
+	})
+}
+
+func TestJoiningKeepsEachRange(t *testing.T) {
+	of := func(ranges ...Range) (d Difference) {
+		for _, r := range ranges {
+			d.add(r)
+		}
+		return d
+	}
+	d := of(Range{4, 4}, Range{900, 2}).Join(of(Range{2, 3}, Range{5, 1}, Range{500, 1}))
+	if !slices.Equal(d.Ranges, []Range{{2, 6}, {500, 1}, {900, 2}}) || d.Range != (Range{2, 900}) {
+		t.Errorf("%+v", d)
+	}
+	if d = d.Join(Difference{Range: Range{100, 1000}}); d.Ranges != nil || d.Range != (Range{2, 1098}) {
+		t.Errorf("with a difference in too many places: %+v", d)
+	}
+}
+
+func FuzzParseCommand(f *testing.F) {
+	f.Add(`a[:]b*:cmp "{a}" '{b}' \{a} | cut -d: -f1`)
+	f.Fuzz(func(t *testing.T, text string) {
+		if c, err := ParseCommand(text); err == nil && (c.script == "" || c.glob == "") {
+			t.Fatalf("%q gave %+v", text, c)
 		}
 	})
 }

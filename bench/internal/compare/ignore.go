@@ -15,10 +15,23 @@ import (
 	"github.com/lexfs/lexfs/internal/size"
 )
 
+// Pattern chooses files in the job's directory.
+type Pattern struct {
+	Text string // the whole flag, as typed
+	glob string
+}
+
+func newPattern(text, glob string) (Pattern, error) {
+	p := Pattern{text, path.Clean(strings.TrimSpace(glob))}
+	if p.glob == "." || path.IsAbs(p.glob) || !doublestar.ValidatePattern(p.glob) {
+		return p, fmt.Errorf("%q is not a pattern for names within the job's directory", glob)
+	}
+	return p, nil
+}
+
 // Ignore leaves files, or a range of their bytes, out of the comparison.
 type Ignore struct {
-	Text           string // as typed
-	glob           string
+	Pattern
 	offset, length int64 // length 0 is the whole file
 }
 
@@ -26,8 +39,8 @@ type Ignore struct {
 var withRange = regexp.MustCompile(`(?s)^(.*):(\s*-?\d[^:/*?]*)$`)
 
 // ParseIgnore reads GLOB or GLOB:OFFSET+LEN.
-func ParseIgnore(text string) (Ignore, error) {
-	i := Ignore{Text: text, glob: text}
+func ParseIgnore(text string) (i Ignore, err error) {
+	glob := text
 	if parts := withRange.FindStringSubmatch(text); parts != nil {
 		from, count, _ := strings.Cut(parts[2], "+")
 		offset, err1 := parseOffset(from)
@@ -35,12 +48,10 @@ func ParseIgnore(text string) (Ignore, error) {
 		if cmp.Or(err1, err2) != nil || length == 0 || offset > math.MaxInt64-length {
 			return i, errors.New("a range is OFFSET+LEN, such as out.dat:64+24; write a colon in a name as [:]")
 		}
-		i.glob, i.offset, i.length = parts[1], offset, length
+		glob, i.offset, i.length = parts[1], offset, length
 	}
-	if i.glob = path.Clean(strings.TrimSpace(i.glob)); i.glob == "." || path.IsAbs(i.glob) || !doublestar.ValidatePattern(i.glob) {
-		return i, fmt.Errorf("%q is not a pattern for names within the job's directory", text)
-	}
-	return i, nil
+	i.Pattern, err = newPattern(text, glob)
+	return i, err
 }
 
 func parseOffset(text string) (int64, error) {
@@ -53,19 +64,24 @@ func parseOffset(text string) (int64, error) {
 
 var literally = strings.NewReplacer(`\`, `\\`, "*", `\*`, "?", `\?`, "[", `\[`, "{", `\{`, "}", `\}`, ":", "[:]")
 
-// AsIgnore is the text that ParseIgnore takes to leave this difference out.
-func (d Difference) AsIgnore() string {
-	if d.Length == 0 {
-		return literally.Replace(d.Path)
+// AsIgnores are the texts that ParseIgnore takes to leave this difference out: each of its ranges, or else
+// the whole file.
+func (d Difference) AsIgnores() (texts []string) {
+	glob := literally.Replace(d.Path)
+	for _, r := range d.Ranges {
+		texts = append(texts, fmt.Sprintf("%s:%d+%d", glob, r.Offset, r.Length))
 	}
-	return fmt.Sprintf("%s:%d+%d", literally.Replace(d.Path), d.Offset, d.Length)
+	if texts == nil {
+		return []string{glob}
+	}
+	return texts
 }
 
 // Matches reports whether the pattern names a file or a directory above it. One without a slash
 // applies at any depth.
-func (i Ignore) Matches(name string) bool {
+func (p Pattern) Matches(name string) bool {
 	for ; name != "."; name = path.Dir(name) {
-		if doublestar.MatchUnvalidated(i.glob, name) || doublestar.MatchUnvalidated(i.glob, path.Base(name)) {
+		if doublestar.MatchUnvalidated(p.glob, name) || doublestar.MatchUnvalidated(p.glob, path.Base(name)) {
 			return true
 		}
 	}
@@ -81,11 +97,11 @@ func ignoresAll(ignores []Ignore, name string) bool {
 	return false
 }
 
-// mask clears the ignored bytes of p, which lies at off in the named file.
-func mask(ignores []Ignore, name string, p []byte, off int64) {
+// markIgnored marks those that are left out among some bytes at off of the named file.
+func markIgnored(ignores []Ignore, name string, kinds []byte, off int64) {
 	for _, i := range ignores {
-		if from, to := max(i.offset-off, 0), min(i.offset+i.length-off, int64(len(p))); from < to && i.Matches(name) {
-			clear(p[from:to])
+		if from, to := max(i.offset-off, 0), min(i.offset+i.length-off, int64(len(kinds))); from < to && i.Matches(name) {
+			mark(kinds[from:to], ignored)
 		}
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/lexfs/lexfs/internal/counters"
 	"github.com/lexfs/lexfs/internal/report"
 	"github.com/lexfs/lexfs/mountctl"
 )
@@ -28,8 +29,9 @@ func (c *Cluster) Mount(ctx context.Context, dir string, flags ...string) (*Job,
 // Usage is what all of a job's daemons have done so far.
 type Usage struct {
 	CPU     time.Duration
-	Written int64 // bytes that came through the mount
-	Views   int64 // that the interposer set
+	Written int64                        // bytes that came through the mount
+	Views   int64                        // that the interposer set
+	Files   map[string]counters.Counters // of the latest large files, by name
 }
 
 // Usage asks every daemon. A nil job has used nothing.
@@ -47,6 +49,12 @@ func (j *Job) Stop() (Usage, error) {
 }
 
 func total(nodes []report.Node) (u Usage) {
+	u.Files = map[string]counters.Counters{}
+	for _, f := range report.Sum(nodes).Files {
+		sum := u.Files[f.Path]
+		sum.Add(f.Counters)
+		u.Files[f.Path] = sum
+	}
 	for _, n := range nodes {
 		u.CPU += n.CPU
 		u.Written += n.Shuffle.Total.BytesIn

@@ -3,7 +3,7 @@
 // rank's answer, and a rank that has finished uses no processor.
 //
 // Messages end in a zero byte. A rank begins with "TOKEN RANK HOST". It is then sent "VERB METHOD PATH"
-// and answers "ok NANOSECONDS_OF_CPU" or "failed CAUSE", until the connection closes.
+// and answers "ok NANOSECONDS_OF_CPU [REPLY]" or "failed CAUSE", until the connection closes.
 package ranks
 
 import (
@@ -43,6 +43,9 @@ const (
 	Evict  Verb = "evict"  // drop the same from this node's page cache
 	Warm   Verb = "warm"   // read the same into it
 	Verify Verb = "verify" // compare a share of the global file with what belongs there
+
+	startWatch Verb = "watch"
+	stopWatch  Verb = "unwatch"
 )
 
 // Method is how a rank moves its data.
@@ -188,7 +191,10 @@ func (g *Group) admit(conn net.Conn, token string) bool {
 }
 
 // Span is how long a step took, and the processor time of all its ranks.
-type Span struct{ Wall, CPU time.Duration }
+type Span struct {
+	Wall, CPU time.Duration
+	replies   []string
+}
 
 // ErrBroken is in the error of a step after which the group can take no more.
 var ErrBroken = errors.New("the ranks have stopped")
@@ -211,12 +217,15 @@ func (g *Group) Do(ctx context.Context, verb Verb, method Method, path func(rank
 	for i, r := range g.ranks {
 		answer, err := r.in.ReadString(0)
 		status, detail, _ := strings.Cut(strings.TrimSuffix(answer, "\x00"), " ")
-		switch cpu, _ := strconv.ParseInt(detail, 10, 64); {
+		number, reply, replied := strings.Cut(detail, " ")
+		switch cpu, _ := strconv.ParseInt(number, 10, 64); {
 		case err != nil:
 			lost = ErrBroken
 			g.stop()
 		case status == "ok":
-			span.CPU += time.Duration(cpu)
+			if span.CPU += time.Duration(cpu); replied {
+				span.replies = append(span.replies, reply)
+			}
 		case failed == nil:
 			failed = fmt.Errorf("rank %d on %s: %s", i, r.host, detail)
 		}

@@ -20,6 +20,7 @@ import (
 
 	"github.com/lexfs/lexfs/internal/benchmark/lattice"
 	"github.com/lexfs/lexfs/internal/benchmark/pagecache"
+	"github.com/lexfs/lexfs/internal/benchmark/watch"
 	"github.com/lexfs/lexfs/internal/site"
 )
 
@@ -72,9 +73,11 @@ func spawn(contactFile string, first, count int) error {
 }
 
 type worker struct {
-	shape lattice.Shape
-	index int
-	data  []byte
+	shape   lattice.Shape
+	index   int
+	data    []byte
+	watcher *watch.Watcher
+	reply   string // to the current step, with a space before it
 }
 
 func (w *worker) serve(c contact) error {
@@ -99,8 +102,9 @@ func (w *worker) serve(c contact) error {
 		if err := w.step(Verb(verb), Method(method), path); err != nil {
 			fmt.Fprintf(conn, "failed %v\x00", err)
 		} else {
-			fmt.Fprintf(conn, "ok %d\x00", cpuTime()-before)
+			fmt.Fprintf(conn, "ok %d%s\x00", cpuTime()-before, w.reply)
 		}
+		w.reply = ""
 	}
 }
 
@@ -126,6 +130,10 @@ func (w *worker) step(verb Verb, method Method, path string) error {
 		return pagecache.Warm(path)
 	case Verify:
 		return w.verify(path)
+	case startWatch:
+		return w.startWatch(path)
+	case stopWatch:
+		return w.stopWatch()
 	}
 	return fmt.Errorf("unknown step %q", verb)
 }
