@@ -67,6 +67,9 @@ func (r Reference) Compare(ctx context.Context, other Tree, converted bool) (Out
 			c.globals[block.File] = block.Array.Offset
 			delete(names, block.File+description.Suffix)
 		}
+		if previous := name + rules.PreviousSuffix; converted && r.Rules.KeepsPrevious(name) && r.Files[previous] == nil {
+			delete(names, previous)
+		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(names)) {
 		if err := c.name(ctx, name); err != nil {

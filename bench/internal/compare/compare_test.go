@@ -140,6 +140,7 @@ rank_order = "fortran"
 		"stale ghosts":    {halo, ghosts.with(files{"b.1": "bcd?fgh?"}), global, []string{"b.1 ghosts:3+5"}},
 		"between ghosts":  {halo, ghosts, files{"all": "aXcdYfgh"}, []string{"b.0:2+4", "b.1 ghosts:0+8"}},
 		"in records":      {halo + "\nrecords = 2", records, global, []string{"b.0 ghosts:16+1", "b.1:17+1", "b.1 ghosts:7+1"}},
+		"a kept copy":     {`keep_previous = ["k"]`, files{"k": "new", "l": ""}, files{"k": "new", "k.prev": "old", "l": "", "l.prev": ""}, []string{"l.prev:0+0"}},
 		"a header":        {plain + "offset = 2", blocks.with(files{"all": "HH"}), files{"all": "HXabcdefgh"}, []string{"all:1+1"}},
 	} {
 		if got := differences(t, c.direct, c.other, c.rules); !slices.Equal(got, c.want) {
