@@ -89,7 +89,7 @@ func (b *bench) measure(ctx context.Context, scale *scaleResult) error {
 	defer group.Close()
 
 	for _, w := range benchmark.Ways {
-		if len(b.Ways) == 0 && (!w.Apart || cl.Launcher == nil) || slices.Contains(b.Ways, w.Name) {
+		if len(b.Ways) == 0 && w.Usual(cl.Launcher == nil) || slices.Contains(b.Ways, w.Name) {
 			scale.Ways = append(scale.Ways, &wayResult{Name: w.Name})
 		}
 	}

@@ -70,8 +70,11 @@ func TestMissingMPIIsSkippedUnlessAskedFor(t *testing.T) {
 			t.Errorf("%+v", o)
 		}
 	}
-	if want := []string{"raw", "strided", "posix", "session", "blocks", "background"}; !slices.Equal(ran, want) {
+	if want := []string{"raw", "strided", "posix", "blocks", "background"}; !slices.Equal(ran, want) {
 		t.Errorf("ran %v, want %v", ran, want)
+	}
+	if ways := measure(t, dir, dir, append(flags, "--ways", "session")...).Scales[0].Ways; len(ways) != 1 || ways[0].Name != "session" || !ways[0].Verified {
+		t.Errorf("the older name for posix gave %+v", ways)
 	}
 	if got := jobtest.Lexfs(t, slices.Concat([]string{"bench", dir, "--ways", "romio"}, tiny, flags)...); got.Code != 3 {
 		t.Errorf("status %d, want 3", got.Code)

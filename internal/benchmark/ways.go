@@ -32,6 +32,12 @@ const (
 	RunByRun
 )
 
+// alias is kept for scripts from the time when there were two modes of consistency.
+const alias = "session"
+
+// Usual reports whether a way runs when none is asked for.
+func (w Way) Usual(simulated bool) bool { return w.Name != alias && (simulated || !w.Apart) }
+
 // Ways are in the order of the results.
 var Ways = []Way{
 	{"raw", "The control: each rank moves one contiguous piece, which no application has", page.Control, ranks.Raw, NoMPI, nil, false},
@@ -42,8 +48,8 @@ var Ways = []Way{
 	{"romio-tcp", "As romio, as if the nodes were apart: TCP, and an aggregator on each", page.Direct, ranks.PerNode, ROMIO, nil, true},
 	{"ompio-tcp", "As ompio, in the same way", page.Direct, ranks.MPIIO, OMPIO, nil, true},
 	{"two-phase-tcp", "As two-phase, over TCP", page.Direct, ranks.TwoPhase, PlainMPI, nil, true},
-	{"posix", "Through lexfs, one pwrite or pread for each run", page.Lexfs, ranks.Strided, NoMPI, []string{"--consistency=posix"}, false},
-	{"session", "The same with --consistency session", page.Lexfs, ranks.Strided, NoMPI, []string{"--consistency=session"}, false},
+	{"posix", "Through lexfs, one pwrite or pread for each run", page.Lexfs, ranks.Strided, NoMPI, nil, false},
+	{alias, "Another name for posix, run only if --ways asks for it", page.Lexfs, ranks.Strided, NoMPI, nil, false},
 	{"blocks", "Through lexfs, a block file for each rank and a rule", page.Lexfs, ranks.Blocks, NoMPI, nil, false},
 	{"background", "Block files with --drain background", page.Lexfs, ranks.Blocks, NoMPI, []string{"--drain=background"}, false},
 	{"interposer", "Through lexfs, collective MPI-IO with the interposer", page.Lexfs, ranks.MPIIO, Interposed, nil, false},

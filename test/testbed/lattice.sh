@@ -4,7 +4,7 @@
 #   lattice.sh DIR ROUNDS WAY...    DIR is an empty directory, in which {node} stands for 0 to 3
 #
 # Direct ways:    raw strided romio ompio two-phase
-# Through lexfs:  blocks posix session interposer, and each as old-WAY through the binary $OLD
+# Through lexfs:  blocks posix interposer, and each as old-WAY through the binary $OLD
 #
 #   MEASURE   any of these, separated by spaces (default: write)
 #               write  until fsync and close         cold  a read with new daemons and no page cache
@@ -68,7 +68,7 @@ run() {
     ompio) OMPI_MCA_io=ompio "$programs/ranks" mpiio "$file" "$@" ;;
     two-phase) "$programs/ranks" twophase "$file" "$@" ;;
     blocks) "${job[@]}" --rules "$work/rules.toml" -- "$programs/ranks" blocks block.@r "$@" ;;
-    posix | session) "${job[@]}" --consistency "$way" -- "$programs/ranks" strided lattice "$@" ;;
+    posix) "${job[@]}" -- "$programs/ranks" strided lattice "$@" ;;
     interposer) "${job[@]}" --mpi -- "$programs/ranks" mpiio lattice "$@" ;;
     *) echo "unknown way: $way" >&2 && false ;;
   esac 2>"$work/log" || { cat "$work/log" >&2; return 1; }
