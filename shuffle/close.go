@@ -31,14 +31,14 @@ func (h *Handle) Sync() error {
 	if err := h.closeWrites(false); err != nil {
 		return err
 	}
-	if _, err := f.syncs.Do(none{}, func() (none, error) { return none{}, f.store(true) }); err != nil {
+	if _, err := f.syncs.Do(false, func() (none, error) { return none{}, f.store(true) }); err != nil {
 		return err
 	}
 	f.mu.Lock()
 	state := h.state
 	f.mu.Unlock()
 	if state == unwritten { // the caller means a new name, a mode, or bytes from before the job
-		if err := f.storage.Either().Sync(); err != nil {
+		if _, err := f.syncs.Do(true, func() (none, error) { return none{}, f.storage.Either().Sync() }); err != nil {
 			return f.failAndWait(err)
 		}
 	}
@@ -100,6 +100,11 @@ func (h *Handle) closeWrites(drain bool) error {
 	f.mu.Unlock()
 	if err := f.Err(); err != nil {
 		return f.failAndWait(err)
+	}
+	if req.Drained = req.Drain && f.Info().Exclusive; req.Drained { // the home would only call back for this
+		if err := f.owned.Drain(false); err != nil {
+			return f.failAndWait(err)
+		}
 	}
 	if last || f.Info().Watched {
 		if _, err := askHome(f, proto.Close, req); err != nil {

@@ -24,6 +24,13 @@ const (
 	closed                    // it has closed all that it wrote
 )
 
+// Whether the home knows of this node as an owner.
+const (
+	neverAttached = iota
+	attached
+	detached // by a Trim
+)
+
 // file is this node's membership of one record. It lasts until the home retires the record.
 type file struct {
 	node    *Node
@@ -39,9 +46,9 @@ type file struct {
 	writtenTo []atomic.Uint32 // a bit for each owner, since this node was last activated
 	batches   atomic.Int32    // filling, or on their way
 	sent      atomic.Int64    // bytes written to other nodes
-	attached  atomic.Bool     // the home knows of this node as an owner
-	crowded   atomic.Bool     // an owner is short of memory, so writes ask for room first
-	freshAt   atomic.Uint64   // the version for which this node's own descriptor last dropped its cache
+	attached  atomic.Int32
+	crowded   atomic.Bool   // an owner is short of memory, so writes ask for room first
+	freshAt   atomic.Uint64 // the version for which this node's own descriptor last dropped its cache
 	forgotten atomic.Bool
 
 	// gate is shared by every read and write that begins here. The home closes it to truncate.
@@ -49,7 +56,8 @@ type file struct {
 	activating sync.Mutex
 	// The ranks of a node that ask the same thing of the home together share one call.
 	sizes   coalesce.Group[none, proto.SizeReply]
-	syncs   coalesce.Group[none, none]
+	lookups coalesce.Group[none, proto.LookupReply]
+	syncs   coalesce.Group[bool, none] // true for those of the node's own descriptor
 	changes coalesce.Group[proto.Change, none]
 	// orphaned records the file as incomplete, in place of a dead home.
 	orphaned sync.Once
@@ -66,6 +74,8 @@ type file struct {
 	closes     chan struct{} // closed when one of them is; nil unless somebody waits
 	calls      int           // writes in progress
 	modified   time.Time
+	reported   time.Time // modified, when the home last asked for the end
+	openSent   uint64    // the node's serial when it last sent an open
 }
 
 // Info returns the latest that the home has said.
@@ -194,11 +204,20 @@ func (f *file) progress(idle bool) proto.Progress {
 	return p
 }
 
-// end returns how far the writes reach that this node has made, or has applied as an owner.
+// end returns how far the writes reach that this node has made, or has applied as an owner. A writer that has
+// not written since the last time pauses, so that the home can stop asking it.
 func (f *file) end() proto.Progress {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	p := proto.Progress{Epoch: f.Info().Epoch, Size: f.size.Load()}
+	idle := f.calls == 0 && f.batches.Load() == 0
+	if idle && f.state == writing && f.reported.Equal(f.modified) {
+		f.state = paused
+	}
+	f.reported = f.modified
+	p := proto.Progress{Epoch: f.Info().Epoch, Size: f.size.Load(), Busy: f.calls > 0}
+	if idle && f.state == paused {
+		p = f.progress(true)
+	}
 	if f.state != reading {
 		p.Modified = f.modified.UnixNano()
 	}

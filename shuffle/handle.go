@@ -82,7 +82,7 @@ func (h *Handle) Stat() (unix.Stat_t, error) {
 	if err != nil {
 		return unix.Stat_t{}, err
 	}
-	st, err := f.storage.Either().Stat()
+	st, err := f.stat(modified != 0)
 	if st.Size = f.size.Load(); modified != 0 {
 		showBuffered(&st, modified)
 	}

@@ -113,7 +113,12 @@ func (n *Node) Stop() error {
 func (n *Node) Finish() error {
 	n.stage.Store(finishing)
 	n.home.Finish()
-	_ = n.eachFile(func(f *file) error { return f.owned.Drain(true) }) // every error sticks to its file, and so is in lost
+	_ = n.eachFile(func(f *file) error { // every error sticks to its file, and so is in lost
+		if n.onLustre() && f.unsynced() {
+			_, _ = askHome(f, proto.Store, true) // so that one node commits for all
+		}
+		return f.owned.Drain(true)
+	})
 	n.stage.Store(finished)
 	return n.lost()
 }

@@ -2,7 +2,6 @@ package shuffle
 
 import (
 	"errors"
-	"io/fs"
 
 	"golang.org/x/sys/unix"
 
@@ -13,43 +12,13 @@ import (
 func isRegular(st *unix.Stat_t) bool { return st.Mode&unix.S_IFMT == unix.S_IFREG }
 func isDir(st *unix.Stat_t) bool     { return st.Mode&unix.S_IFMT == unix.S_IFDIR }
 
-// Stat is lstat(2), with a regular file's current size.
-func (n *Node) Stat(path string) (unix.Stat_t, error) {
-	clocks := n.readClocks()
-	st, err := n.cfg.Backing.Stat(path)
-	if err != nil || !isRegular(&st) {
-		return st, err
-	}
-	home := n.cfg.Wire.Home("", st.Ino)
-	heard := clocks.of(home)
-	reply, err := proto.Lookup.Call(n.cfg.Wire, home, st.Ino)
-	switch n.hearClock(home, reply.Clock); {
-	case err != nil:
-		return st, &fs.PathError{Op: "stat", Path: path, Err: err}
-	case reply.Buffered:
-		st.Size = reply.Size
-		showBuffered(&st, reply.Modified)
-	case reply.Changed > heard: // the last flush may have come after the first look
-		return n.cfg.Backing.Stat(path)
-	}
-	return st, nil
-}
-
-// showBuffered counts what owners hold. Archivers would take a file with no blocks for one large hole.
-func showBuffered(st *unix.Stat_t, modified int64) {
-	st.Blocks = max(st.Blocks, st.Size/512+min(st.Size%512, 1))
-	if modified > st.Mtim.Nano() {
-		st.Mtim = unix.NsecToTimespec(modified)
-	}
-}
-
 // Writing reports whether a file is open for writing on any node.
 func (n *Node) Writing(path string) (bool, error) {
-	st, err := n.cfg.Backing.Stat(path)
+	st, err := n.cfg.Backing.Identify(path)
 	if err != nil || !isRegular(&st) {
 		return false, err
 	}
-	reply, err := proto.Lookup.Call(n.cfg.Wire, n.cfg.Wire.Home("", st.Ino), st.Ino)
+	reply, err := proto.Lookup.Call(n.cfg.Wire, n.cfg.Wire.Home("", st.Ino), proto.LookupRequest{Ino: st.Ino})
 	return reply.Writers, err
 }
 
@@ -66,7 +35,7 @@ func (n *Node) Drain(path string) error {
 }
 
 func (n *Node) storePath(path string, durable bool) (unix.Stat_t, error) {
-	st, err := n.cfg.Backing.Stat(path)
+	st, err := n.cfg.Backing.Identify(path)
 	switch {
 	case err != nil:
 	case isRegular(&st):
@@ -96,7 +65,7 @@ func (n *Node) Rename(from, to string, flags uint) error {
 		return err
 	}
 	exchange := flags&unix.RENAME_EXCHANGE != 0
-	target, absent := n.cfg.Backing.Stat(to)
+	target, absent := n.cfg.Backing.Identify(to)
 	if exchange {
 		if target, err = n.storePath(to, true); err != nil {
 			return err
@@ -121,7 +90,7 @@ func (n *Node) Rename(from, to string, flags uint) error {
 
 // Unlink removes a name. What owners hold of a file that nobody can reach any more is dropped.
 func (n *Node) Unlink(path string) error {
-	st, err := n.cfg.Backing.Stat(path)
+	st, err := n.cfg.Backing.Identify(path)
 	if err == nil {
 		err = n.cfg.Backing.Unlink(path)
 	}

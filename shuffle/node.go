@@ -72,6 +72,7 @@ type Node struct {
 	sentTo     []atomic.Int64                 // bytes, by node
 	heard      []atomic.Pointer[clockReading] // by node
 	attaching  coalesce.Group[proto.ID, *file]
+	askers     askers
 	retiring   sync.Mutex
 	dirRenamed atomic.Pointer[func(from, to string, flags uint)]
 	changed    atomic.Pointer[func(ino uint64)]

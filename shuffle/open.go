@@ -49,10 +49,11 @@ func (n *Node) Open(path string, flags int, mode uint32, o OpenOptions) (*Handle
 		}
 	}
 	n.retireLingering()
-	if err := n.join(h, path, flags, mode, o); err != nil {
+	truncated, err := n.join(h, path, flags, mode, o)
+	if err != nil {
 		return nil, err
 	}
-	if flags&unix.O_TRUNC != 0 {
+	if flags&unix.O_TRUNC != 0 && !truncated {
 		if err := h.reshape(proto.Change{Kind: proto.ChangeSize}); err != nil {
 			_ = h.Release() // it can only repeat err
 			return nil, err
@@ -61,16 +62,17 @@ func (n *Node) Open(path string, flags int, mode uint32, o OpenOptions) (*Handle
 	return h, nil
 }
 
-// join opens the backing file, and adds the handle to this node's membership of its record.
-func (n *Node) join(h *Handle, path string, flags int, mode uint32, o OpenOptions) error {
+// join opens the backing file, and adds the handle to this node's membership of its record. It reports
+// whether the home has seen to O_TRUNC.
+func (n *Node) join(h *Handle, path string, flags int, mode uint32, o OpenOptions) (truncated bool, err error) {
 	clocks, began := n.readClocks(), time.Now().UnixNano()
 	b, access, st, err := n.storage.Open(path, flags, mode)
 	if err != nil {
-		return err
+		return false, err
 	}
 	req := proto.OpenRequest{
 		Ino: st.Ino, Path: path, Name: o.Name, Seen: proto.MeasureOf(&st, began), Access: access, Writes: h.writes, Blocks: o.Blocks, Watch: o.Watch,
-		Creates: flags&(unix.O_TRUNC|unix.O_CREAT) != 0 && st.Size == 0,
+		Creates: flags&(unix.O_TRUNC|unix.O_CREAT) != 0 && st.Size == 0, Truncates: flags&unix.O_TRUNC != 0, Unmeasured: n.onLustre(),
 	}
 	d := n.storage.Hold(st.Ino)
 	defer d.Drop() //nolint:errcheck // it closes the file only if the open failed
@@ -78,12 +80,12 @@ func (n *Node) join(h *Handle, path string, flags int, mode uint32, o OpenOption
 	defer d.Opening.Unlock()
 	f := n.fileOfInode(st.Ino)
 	if err := d.Adopt(b, access); err != nil && f != nil {
-		return f.failAndWait(err) // the close may have swallowed the error of an earlier flush
+		return false, f.failAndWait(err) // the close may have swallowed the error of an earlier flush
 	} else if err != nil {
-		return err
+		return false, err
 	}
-	if f != nil && f.add(h, &req, false) {
-		return nil
+	if f != nil && f.add(h, &req, clocks.serial, false) {
+		return false, nil
 	}
 
 	req.Placement = layout.Striped(n.cfg.Extent, n.cfg.Nodes, n.cfg.Node, d.Either().Components())
@@ -92,15 +94,21 @@ func (n *Node) join(h *Handle, path string, flags int, mode uint32, o OpenOption
 	}
 	home := n.cfg.Wire.Home("", st.Ino)
 	req.Clock = clocks.of(home)
+	sent := n.serials.Add(1)
 	reply, err := proto.Open.Call(n.cfg.Wire, home, req)
 	if err != nil {
-		return &fs.PathError{Op: "open", Path: path, Err: err}
+		return false, &fs.PathError{Op: "open", Path: path, Err: err}
 	}
 	n.hearClock(home, reply.Clock)
-	if f, err = n.learn(reply.Info); err == nil {
-		f.add(h, &req, true)
+	if f, err = n.learn(reply.Info); err != nil {
+		return false, err
 	}
-	return err
+	if reply.Attached {
+		f.attached.CompareAndSwap(neverAttached, attached) // a Trim may have overtaken the reply
+	}
+	h.changed = reply.Truncated
+	f.add(h, &req, sent, true)
+	return reply.Truncated, nil
 }
 
 func kindOf(req *proto.OpenRequest) (k openKind) {
@@ -117,18 +125,20 @@ func kindOf(req *proto.OpenRequest) (k openKind) {
 
 // add gives the file a handle. If the home has not counted this open, it does so only where the home
 // would learn nothing from it: the node has the file open in the same way, and nothing can have changed
-// it from outside.
-func (f *file) add(h *Handle, req *proto.OpenRequest, counted bool) bool {
+// it from outside. serial is when a counted open was sent, and when any other began.
+func (f *file) add(h *Handle, req *proto.OpenRequest, serial uint64, counted bool) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	i, kind := f.Info(), kindOf(req)
+	// An open that was sent after this one began has had the home look for it, if there was any point.
+	looked := f.openSent > serial && (req.Unmeasured || !i.Quiet || !i.Stored)
 	if counted {
-		f.opened |= kind
+		f.opened, f.openSent = f.opened|kind, serial
 		if f.opens.All++; req.Writes {
 			f.opens.Writers++
 		}
 	} else if f.opens.All == 0 || kind&^f.opened != 0 || req.Path != i.Path ||
-		!req.Blocks && f.state != writing && (!i.Quiet || !i.Seen.Matches(req.Seen)) {
+		!req.Blocks && f.state != writing && !looked && (req.Unmeasured || !i.Quiet || !i.Seen.Matches(req.Seen)) {
 		return false
 	}
 	if len(f.handles) == 0 {

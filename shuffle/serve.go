@@ -44,7 +44,7 @@ func serveRecord[Req, Rep any](n *Node, m wire.Method[proto.About[Req], Rep], ha
 func (n *Node) serveHome() {
 	type record = *home.Record
 	serve(n, proto.Open, n.home.Open)
-	serve(n, proto.Lookup, func(_ int, ino uint64) (proto.LookupReply, error) { return n.home.Lookup(ino) })
+	serve(n, proto.Lookup, n.serveLookup)
 	serve(n, proto.StoreInode, func(_ int, req proto.StoreRequest) (none, error) { return none{}, n.home.StoreInode(req) })
 	serve(n, proto.SyncUnder, func(_ int, dir string) (none, error) { return none{}, n.home.SyncUnder(dir) })
 	serve(n, proto.AskCondition, func(_ int, ino uint64) (proto.Condition, error) { return n.home.Condition(ino) })
@@ -94,12 +94,16 @@ func (m members) End(node int, id proto.ID) (proto.Progress, error) {
 	return ask(m.wire, node, id, proto.End, none{})
 }
 
-func (m members) Drain(node int, id proto.ID, durable bool) error {
-	return errorOf(ask(m.wire, node, id, proto.Drain, durable))
+func (m members) Drain(owners []int, id proto.ID, durable bool) error {
+	req := proto.DrainRequest{Others: owners[1:]}
+	if durable {
+		req.Depth = proto.Durable
+	}
+	return errorOf(ask(m.wire, owners[0], id, proto.Drain, req))
 }
 
-func (m members) Trim(node int, id proto.ID, size int64) error {
-	return errorOf(ask(m.wire, node, id, proto.Trim, size))
+func (m members) Trim(node int, id proto.ID, size int64) (bool, error) {
+	return ask(m.wire, node, id, proto.Trim, size)
 }
 
 func (m members) Forget(node int, id proto.ID) error {
@@ -123,8 +127,13 @@ func (n *Node) serveMember() {
 	serve(n, proto.Alter, n.alter)
 	serveFile(n, proto.Collect, func(f *file, _ int, patience time.Duration) (proto.Progress, error) { return f.collect(patience) })
 	serveFile(n, proto.End, func(f *file, _ int, _ none) (proto.Progress, error) { return f.end(), nil })
-	serveFile(n, proto.Drain, func(f *file, _ int, durable bool) (none, error) { return none{}, f.owned.Drain(durable) })
-	serveFile(n, proto.Trim, func(f *file, _ int, size int64) (none, error) { return none{}, f.owned.Trim(size) })
+	serve(n, proto.Drain, func(_ int, a proto.About[proto.DrainRequest]) (none, error) { return none{}, n.drain(a.ID, a.Req) })
+	serveFile(n, proto.Trim, func(f *file, _ int, size int64) (bool, error) {
+		if err := f.owned.Trim(size); err != nil {
+			return false, err
+		}
+		return f.attached.CompareAndSwap(attached, detached), nil
+	})
 	serveFile(n, proto.Forget, func(f *file, _ int, _ none) (none, error) { return none{}, f.forget() })
 	serveFile(n, proto.Recall, func(f *file, _ int, serial uint64) (none, error) { return none{}, f.giveUpClaim(serial) })
 }
@@ -194,11 +203,11 @@ func (n *Node) receive(head []byte, m *proto.Message) (*file, int, error) {
 
 // attach returns a file once its home knows that this node is one of its owners.
 func (n *Node) attach(id proto.ID) (*file, error) {
-	if f := n.file(id); f != nil && f.attached.Load() {
+	if f := n.file(id); f != nil && f.attached.Load() == attached {
 		return f, nil
 	}
 	return n.attaching.Do(id, func() (*file, error) {
-		if f := n.file(id); f != nil && f.attached.Load() {
+		if f := n.file(id); f != nil && f.attached.Load() == attached {
 			return f, nil
 		}
 		i, err := ask(n.cfg.Wire, id.Home(n.cfg.Nodes), id, proto.Attach, none{})
@@ -207,7 +216,7 @@ func (n *Node) attach(id proto.ID) (*file, error) {
 		}
 		f, err := n.learn(i)
 		if err == nil {
-			f.attached.Store(true)
+			f.attached.Store(attached)
 		}
 		return f, err
 	})

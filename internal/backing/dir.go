@@ -137,21 +137,6 @@ func (d *Dir) Sub(name string) (*Dir, error) {
 	return &Dir{fd: fd, path: filepath.Join(d.path, name), opts: d.opts, lustre: d.lustre.Unstriped(), coherent: d.coherent, onFUSE: d.onFUSE}, nil
 }
 
-// Stat is lstat(2).
-func (d *Dir) Stat(name string) (st unix.Stat_t, err error) {
-	stat := func(parent int, rest string) error {
-		return statAt(d.opts.Kernel, d.coherent, everything, parent, rest, &st)
-	}
-	if !d.walked.hasParentOf(name) {
-		err = d.at(OpStat, "stat", name, stat)
-		return st, err
-	}
-	if err = d.opts.Fault.at(OpStat, name); err == nil {
-		err = retry(func() error { return stat(d.fd, name) })
-	}
-	return st, wrap("stat", name, err)
-}
-
 // Statfs describes the filesystem.
 func (d *Dir) Statfs() (st unix.Statfs_t, err error) {
 	err = retry(func() error { return unix.Fstatfs(d.fd, &st) })

@@ -11,7 +11,7 @@ const (
 	OpTruncate Op = "truncate"
 	OpAllocate Op = "allocate"
 	OpSync     Op = "sync"
-	OpClose    Op = "close" // Settle too
+	OpClose    Op = "close" // Flush too
 	OpStat     Op = "stat"
 	OpName     Op = "name" // any change to a directory
 )

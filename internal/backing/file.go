@@ -26,12 +26,16 @@ type File interface {
 	// Allocate is fallocate(2).
 	Allocate(mode uint32, off, n int64) error
 	Sync() error
-	// Settle makes this node's writes visible to other nodes, as closing the file would.
-	Settle() error
+	// On Lustre, WriteBack on every node that wrote, and then Commit on any one, do what Sync on all would.
+	// docs/lustre.md says why.
+	WriteBack() error
+	Commit() error
+	// Flush makes this node's writes visible to other nodes, as closing the file would.
+	Flush() error
 	// DropCache forgets what this node has cached of the file, unless the filesystem keeps that true.
 	DropCache()
 	Stat() (unix.Stat_t, error)
-	// Identify is Stat without the size, block count and times, which are dear on Lustre.
+	// Identify is Stat without the size, block count and modification time, which are dear on Lustre.
 	Identify() (unix.Stat_t, error)
 	Inode() Inode
 	// Components returns the file's Lustre layout, or nil on any other filesystem.
@@ -127,14 +131,28 @@ func (f *file) Allocate(mode uint32, off, n int64) error {
 
 // A filesystem may hold back writes, and their errors, for each descriptor.
 func (f *file) Sync() error {
-	return f.do(OpSync, func() error { return errors.Join(f.writing.do(settle), f.kernel.Fsync(f.fd)) })
+	return f.do(OpSync, func() error { return errors.Join(f.writing.do(closeCopy), f.kernel.Fsync(f.fd)) })
 }
 
-func (f *file) Settle() error {
-	return f.do(OpClose, func() error { return errors.Join(f.writing.do(settle), settle(f.fd)) })
+// Lustre keeps some errors of writing back for the next close, so this ends with one.
+func (f *file) WriteBack() error {
+	return f.do(OpSync, func() error { return errors.Join(f.kernel.WriteBack(f.fd), closeCopy(f.fd)) })
 }
 
-func settle(fd int) error {
+// Lustre's fsync visits the objects in the layout that this node has cached, which lacks any component that
+// another node has reached since. Asking for the size brings it up to date.
+func (f *file) Commit() error {
+	if _, err := f.Stat(); err != nil {
+		return err
+	}
+	return f.Sync()
+}
+
+func (f *file) Flush() error {
+	return f.do(OpClose, func() error { return errors.Join(f.writing.do(closeCopy), closeCopy(f.fd)) })
+}
+
+func closeCopy(fd int) error {
 	dup, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
 		return err

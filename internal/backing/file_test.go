@@ -91,7 +91,7 @@ func TestEachCallOnAFileMeetsItsFault(t *testing.T) {
 		{OpStat, func() error { return second(f.Stat()) }},
 		{OpSync, f.Sync},
 		{OpSync, func() error { return d.SyncDir(".") }},
-		{OpClose, f.Settle},
+		{OpClose, f.Flush},
 		{OpClose, f.Close},
 	} {
 		failing = c.op

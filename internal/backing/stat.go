@@ -8,19 +8,29 @@ import (
 	"github.com/lexfs/lexfs/internal/backing/lustre"
 )
 
-// What a stat asks for. On Lustre a size or a time costs a request, called a glimpse, to each of the file's
-// objects, and leaves a lock there that the object's writer must have revoked.
+// What a stat asks for. On Lustre a size or a modification time costs a request, called a glimpse, to each
+// of the file's objects, and leaves a lock there that the object's writer must have revoked.
 const (
-	identity   = unix.STATX_TYPE | unix.STATX_MODE | unix.STATX_NLINK | unix.STATX_UID | unix.STATX_GID | unix.STATX_INO
+	identity   = unix.STATX_TYPE | unix.STATX_MODE | unix.STATX_NLINK | unix.STATX_UID | unix.STATX_GID | unix.STATX_INO | unix.STATX_ATIME | unix.STATX_CTIME
 	everything = unix.STATX_BASIC_STATS
 )
 
-// Identify is Stat for a caller that needs no size, block count or time. Those are not valid in its answer.
-func (d *Dir) Identify(name string) (st unix.Stat_t, err error) {
-	err = d.at(OpStat, "stat", name, func(parent int, leaf string) error {
-		return statAt(d.opts.Kernel, d.coherent, identity, parent, leaf, &st)
-	})
-	return st, err
+// Stat is lstat(2).
+func (d *Dir) Stat(name string) (unix.Stat_t, error) { return d.stat(name, everything) }
+
+// Identify is Stat without a regular file's size, block count and modification time.
+func (d *Dir) Identify(name string) (unix.Stat_t, error) { return d.stat(name, identity) }
+
+func (d *Dir) stat(name string, mask int) (st unix.Stat_t, err error) {
+	stat := func(parent int, rest string) error { return statAt(d.opts.Kernel, d.coherent, mask, parent, rest, &st) }
+	if !d.walked.hasParentOf(name) {
+		err = d.at(OpStat, "stat", name, stat)
+		return st, err
+	}
+	if err = d.opts.Fault.at(OpStat, name); err == nil {
+		err = retry(func() error { return stat(d.fd, name) })
+	}
+	return st, wrap("stat", name, err)
 }
 
 func (f *file) Stat() (unix.Stat_t, error) { return f.stat(everything) }
@@ -47,12 +57,11 @@ func statAt(k lustre.Kernel, coherent uint64, mask, dir int, name string, st *un
 	when := func(t unix.StatxTimestamp) unix.Timespec { return unix.Timespec{Sec: t.Sec, Nsec: int64(t.Nsec)} }
 	*st = unix.Stat_t{
 		Dev: unix.Mkdev(x.Dev_major, x.Dev_minor), Rdev: unix.Mkdev(x.Rdev_major, x.Rdev_minor), Ino: x.Ino,
-		Mode: uint32(x.Mode), Uid: x.Uid, Gid: x.Gid,
+		Mode: uint32(x.Mode), Uid: x.Uid, Gid: x.Gid, Atim: when(x.Atime), Ctim: when(x.Ctime),
 	}
 	// Local filesystems give these unasked. Dropping them makes a caller that relies on them fail everywhere.
-	if mask == everything {
-		st.Size, st.Blocks = int64(x.Size), int64(x.Blocks)
-		st.Atim, st.Mtim, st.Ctim = when(x.Atime), when(x.Mtime), when(x.Ctime)
+	if mask == everything || x.Mode&unix.S_IFMT != unix.S_IFREG {
+		st.Size, st.Blocks, st.Mtim = int64(x.Size), int64(x.Blocks), when(x.Mtime)
 	}
 	assign(&st.Nlink, x.Nlink)
 	assign(&st.Blksize, x.Blksize)

@@ -218,7 +218,7 @@ func (j *Journal) append(batch []byte, durable bool) error {
 		j.size += int64(n)
 	}
 	if !durable {
-		return j.file.Settle()
+		return j.file.Flush()
 	}
 	return datasync(j.file, j.lock)
 }

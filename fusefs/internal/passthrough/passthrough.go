@@ -101,7 +101,7 @@ func (f *File) Flush() error {
 	if !f.dirty.Swap(false) {
 		return f.Fail(nil)
 	}
-	return f.Fail(f.Settle())
+	return f.Fail(f.File.Flush())
 }
 
 func (f *File) Abandon() error { return f.Flush() }

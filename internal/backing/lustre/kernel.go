@@ -5,6 +5,8 @@
 package lustre
 
 import (
+	"errors"
+	"fmt"
 	"strconv"
 	"sync"
 	"unsafe"
@@ -38,6 +40,8 @@ type Kernel interface {
 	Openat(dir int, name string, flags int, mode uint32) (int, error)
 	Pwrite(fd int, p []byte, off int64) (int, error)
 	Fsync(fd int) error
+	// WriteBack returns when the servers have this node's dirty pages. They need not have committed them.
+	WriteBack(fd int) error
 	Statx(dir int, name string, flags, mask int) (unix.Statx_t, error)
 	Fstatfs(fd int, st *unix.Statfs_t) error
 	Getxattr(path, name string, into []byte) (int, error)
@@ -56,6 +60,28 @@ func (Linux) Openat(dir int, name string, flags int, mode uint32) (int, error) {
 func (Linux) Pwrite(fd int, p []byte, off int64) (int, error) { return unix.Pwrite(fd, p, off) }
 
 func (Linux) Fsync(fd int) error { return unix.Fsync(fd) }
+
+func (Linux) WriteBack(fd int) error {
+	if waitsForEveryPage() {
+		err := unix.SyncFileRange(fd, 0, 0, unix.SYNC_FILE_RANGE_WRITE_AND_WAIT)
+		if !errors.Is(err, unix.ENOSYS) && !errors.Is(err, unix.EPERM) { // a container's filter
+			return err
+		}
+	}
+	return unix.Fsync(fd)
+}
+
+// Before Linux 5.2 sync_file_range may only start the writing, and Lustre then queues pages that nothing waits for.
+var waitsForEveryPage = sync.OnceValue(func() bool {
+	var u unix.Utsname
+	return unix.Uname(&u) == nil && atLeast(unix.ByteSliceToString(u.Release[:]), 5, 2)
+})
+
+func atLeast(release string, major, minor int) bool {
+	var a, b int
+	_, err := fmt.Sscanf(release, "%d.%d", &a, &b)
+	return err == nil && (a > major || a == major && b >= minor)
+}
 
 func (Linux) Statx(dir int, name string, flags, mask int) (st unix.Statx_t, err error) {
 	err = unix.Statx(dir, name, flags, mask, &st)

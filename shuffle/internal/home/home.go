@@ -31,12 +31,14 @@ type Members interface {
 	Thaw(node int, i proto.Info) error
 	// Collect has the member deliver its batches, after giving its writers some time to finish.
 	Collect(node int, id proto.ID, patience time.Duration) (proto.Progress, error)
-	// End asks how far the writes reach that the member has made or applied.
+	// End asks how far the writes reach that the member has made or applied. One that has not written
+	// since it was last asked pauses.
 	End(node int, id proto.ID) (proto.Progress, error)
-	// Drain has an owner flush all that it holds, and sync if durable.
-	Drain(node int, id proto.ID, durable bool) error
+	// Drain has owners flush all that they hold, and sync if durable. The first of them leads the rest.
+	Drain(owners []int, id proto.ID, durable bool) error
 	// Trim readies an owner for a new epoch: it flushes what lies below size, and holds nothing afterwards.
-	Trim(node int, id proto.ID, size int64) error
+	// If it is detached, it will attach again before it takes another read or write.
+	Trim(node int, id proto.ID, size int64) (detached bool, err error)
 	// Alter changes or just measures the backing file, through the member's descriptor.
 	Alter(node int, c proto.Change) (proto.Measure, error)
 	// Forget ends the record on a member.

@@ -84,13 +84,19 @@ func (w *world) check(err error) {
 	}
 }
 
-func (w *world) Notify(node int, _ proto.Info) error         { return w.did("notify %d", node) }
-func (w *world) Changed(node int, _ proto.Info) error        { return w.did("changed %d", node) }
-func (w *world) Damaged(uint64) bool                         { return false }
-func (w *world) Thaw(node int, _ proto.Info) error           { return w.did("thaw %d", node) }
-func (w *world) Forget(node int, _ proto.ID) error           { return w.did("forget %d", node) }
-func (w *world) Trim(node int, _ proto.ID, to int64) error   { return w.did("trim %d to %d", node, to) }
-func (w *world) Drain(node int, _ proto.ID, sync bool) error { return w.did("drain %d %v", node, sync) }
+func (w *world) Notify(node int, _ proto.Info) error  { return w.did("notify %d", node) }
+func (w *world) Changed(node int, _ proto.Info) error { return w.did("changed %d", node) }
+func (w *world) Damaged(uint64) bool                  { return false }
+func (w *world) Thaw(node int, _ proto.Info) error    { return w.did("thaw %d", node) }
+func (w *world) Forget(node int, _ proto.ID) error    { return w.did("forget %d", node) }
+
+func (w *world) Trim(node int, _ proto.ID, to int64) (bool, error) {
+	return false, w.did("trim %d to %d", node, to)
+}
+
+func (w *world) Drain(owners []int, _ proto.ID, sync bool) error {
+	return each(owners, func(node int) error { return w.did("drain %d %v", node, sync) })
+}
 
 func (w *world) Freeze(node int, _ proto.Info) (proto.Progress, error) {
 	return w.progress[node], w.did("freeze %d", node)
@@ -217,14 +223,14 @@ func TestAWriteDuringASyncLeavesTheFileUnsynced(t *testing.T) {
 	})
 }
 
-func TestATruncateStopsEverybodyAndTrimsBeforeItCuts(t *testing.T) {
+func TestATruncateStopsTheOpenersAndTrimsBeforeItCuts(t *testing.T) {
 	run(t, func(w *world) {
 		r := w.shared()
 		w.write(r, 0, 100, 0b0001)
 		w.forgetLog()
 		w.check(r.Reshape(1, proto.Change{Kind: proto.ChangeSize, Size: 10}))
-		w.expect("collect 0", "freeze 0, freeze 1, freeze 2, freeze 3", "trim 0 to 10, trim 1 to 10, trim 2 to 10, trim 3 to 10", "truncate 1",
-			"notify 0, notify 1, notify 2, notify 3", "thaw 0, thaw 1, thaw 2, thaw 3")
+		w.expect("collect 0", "freeze 0, freeze 1", "trim 0 to 10, trim 1 to 10, trim 2 to 10, trim 3 to 10", "truncate 1",
+			"notify 0, notify 1, notify 2, notify 3", "thaw 0, thaw 1")
 		w.check(r.Reshape(0, proto.Change{Kind: proto.ChangeSize, Size: 10}))
 		w.expect("measure 0")
 	})
@@ -238,7 +244,7 @@ func TestASecondNodeEndsExclusiveOwnership(t *testing.T) {
 		w.forgetLog()
 		w.size = 100
 		_, after := w.open(3, false)
-		w.expect("freeze 2", "trim 2 to -1", "measure 3", "thaw 2")
+		w.expect("freeze 2", "trim 2 to -1", "measure 3", "notify 2", "thaw 2")
 		if before.Owner(1) != 2 || after.Owner(1) != 3 || after.Epoch <= before.Epoch || after.Start.Size != 100 {
 			w.Errorf("from %+v to %+v", before, after)
 		}

@@ -17,8 +17,14 @@ func (h *Home) Open(from int, req proto.OpenRequest) (reply proto.OpenReply, err
 	if !proto.Valid(req.Path, req.Placement, h.cfg.Nodes) {
 		return reply, proto.ErrMalformed
 	}
+	var r *Record
 	for err = errEnded; errors.Is(err, errEnded); {
-		reply.Info, err = h.recordFor(from, &req).open(from, &req)
+		r = h.recordFor(from, &req)
+		reply, err = r.open(from, req)
+	}
+	if reply.Attached && req.Truncates && reply.Info.Size == 0 {
+		reply.Truncated = r.Reshape(from, proto.Change{Kind: proto.ChangeSize}) == nil // if not, the opener tries
+		reply.Info = r.tell(from)
 	}
 	reply.Clock, _ = h.readClock(req.Ino)
 	return reply, err
@@ -34,10 +40,10 @@ func (h *Home) recordFor(from int, req *proto.OpenRequest) *Record {
 	}
 	h.issued++
 	r := &Record{
-		home: h, id: proto.NewID(h.issued, h.cfg.Node, h.cfg.Nodes), ino: req.Ino, blocks: req.Blocks,
+		home: h, id: proto.NewID(h.issued, h.cfg.Node, h.cfg.Nodes), ino: req.Ino, blocks: req.Blocks, first: from,
 		members: map[int]*member{}, appending: make(chan struct{}, 1), failed: make(chan struct{}),
 		inState: [memberStates]nodes{writing: {}, paused: {}, closed: {}},
-		owners:  nodes{}, leased: nodes{}, watching: nodes{}, watchingIfFew: nodes{}, unflushed: nodes{}, unsynced: nodes{},
+		opened:  nodes{}, owners: nodes{}, leased: nodes{}, watching: nodes{}, watchingIfFew: nodes{}, unflushed: nodes{}, unsynced: nodes{},
 	}
 	r.info = proto.Info{
 		ID: r.id, Ino: r.ino, Path: req.Path, Name: req.Name, Placement: req.Placement,
@@ -51,13 +57,17 @@ func (h *Home) recordFor(from int, req *proto.OpenRequest) *Record {
 	return r
 }
 
-func (r *Record) open(from int, req *proto.OpenRequest) (i proto.Info, err error) {
+func (r *Record) open(from int, req proto.OpenRequest) (reply proto.OpenReply, err error) {
 	r.shape.RLock()
-	if r.needsEpoch(from, req) {
+	if req.Unmeasured {
+		err = r.measureFor(from, &req)
+	}
+	req.Creates = req.Creates && req.Seen.Size == 0
+	if err == nil && r.needsEpoch(from, &req) {
 		r.shape.RUnlock()
 		r.shape.Lock()
 		defer r.shape.Unlock()
-		err = r.refresh(from, req)
+		err = r.refresh(from, &req)
 	} else {
 		defer r.shape.RUnlock()
 	}
@@ -69,20 +79,54 @@ func (r *Record) open(from int, req *proto.OpenRequest) (i proto.Info, err error
 	if err != nil {
 		r.schedule()
 		r.mu.Unlock()
-		return i, err
+		return reply, err
 	}
-	r.admit(from, req)
+	r.admit(from, &req)
+	if reply.Attached = r.info.Exclusive && r.opens.All == 1; reply.Attached {
+		r.owners[from] = 0
+	}
 	r.mu.Unlock()
 	if req.Creates {
 		_ = r.journal() // the reply carries any error
 	}
-	return r.Watch(from, req.Watch)
+	reply.Info, err = r.Watch(from, req.Watch)
+	return reply, err
+}
+
+// A look is a measure, and the home's clock before it was taken.
+type look struct {
+	seen  proto.Measure
+	clock uint64
+}
+
+// measureFor fills in what an opener has not measured. Opens that come together share one look, and the same
+// node takes them all, since Lustre answers it from the locks that its first look left.
+func (r *Record) measureFor(from int, req *proto.OpenRequest) error {
+	r.mu.Lock()
+	needless := r.state == retired || r.info.Epoch > 0 && !r.trustsBacking()
+	req.Seen = proto.Measure{Size: r.info.Size, Modified: -1} // it matches nothing, should it matter after all
+	r.mu.Unlock()
+	if needless {
+		return nil
+	}
+	lookFrom := func(node int) (l look, err error) {
+		l.clock, _ = r.home.readClock(r.ino)
+		l.seen, err = r.measure(node, proto.ChangeNothing)
+		return l, err
+	}
+	l, err := r.looks.Do(proto.None{}, func() (look, error) { return lookFrom(r.first) })
+	if err != nil && from != r.first { // it has died, or its own open failed
+		l, err = lookFrom(from)
+	}
+	req.Seen, req.Clock = l.seen, l.clock
+	return err
 }
 
 // admit counts an open. It needs r.mu.
 func (r *Record) admit(from int, req *proto.OpenRequest) {
 	m := r.member(from)
 	r.touched = r.touched && r.opens.All > 0
+	r.opened[from] = 0
 	m.opens.All++
 	r.opens.All++
 	if req.Writes {
@@ -119,13 +163,23 @@ func (r *Record) needsEpoch(from int, req *proto.OpenRequest) bool {
 	case r.info.Epoch == 0 || r.info.Exclusive && from != r.info.Placement.First:
 		return true
 	}
-	return r.info.Stored && r.info.Quiet && (r.opens.All == 0 || !r.info.Seen.Matches(req.Seen))
+	return r.trustsBacking() && (r.opens.All == 0 || !r.info.Seen.Matches(req.Seen))
+}
+
+// trustsBacking reports whether an open should look for changes from outside: the job is not changing the file
+// itself. It is while a checkpoint is open, or a file that has been written and has many writers; each of their
+// opens would otherwise stop all the others. It needs r.mu.
+func (r *Record) trustsBacking() bool {
+	between := r.blocks && r.opens.All > 0 || r.info.Seen == nil && r.opens.Writers > fewNodes
+	return r.info.Stored && r.info.Quiet && !between
 }
 
 // refresh begins an epoch if one is still needed. It needs r.shape.
 func (r *Record) refresh(from int, req *proto.OpenRequest) (err error) {
 	r.mu.Lock()
 	first, inUse := r.info.Epoch == 0 && r.state != retired, r.opens.All > 0 && r.info.Seen != nil && !r.info.Exclusive
+	// Nodes that write a file in turn each have it to themselves.
+	takes := req.Writes && !req.Blocks && !r.blocks && r.opens.All == 0 && r.info.Stored
 	shares := r.info.Exclusive && from != r.info.Placement.First
 	r.mu.Unlock()
 	if _, changed := r.home.readClock(r.ino); first && !shares && changed <= req.Clock {
@@ -135,7 +189,7 @@ func (r *Record) refresh(from int, req *proto.OpenRequest) (err error) {
 	// Ranks that all open with O_TRUNC took their look before the first of them emptied the file. Look
 	// again, so that each of them does not stop all the others.
 	if inUse && r.needsEpoch(from, req) {
-		req.Seen, err = r.measure(from, proto.ChangeNothing)
+		err = r.measureFor(from, req)
 	}
 	if err != nil || !r.needsEpoch(from, req) {
 		return err
@@ -143,6 +197,11 @@ func (r *Record) refresh(from int, req *proto.OpenRequest) (err error) {
 	if err = r.remeasure(from, shares); err == nil && !shares {
 		r.announce(proto.Nobody)
 	}
+	if r.mu.Lock(); err == nil && takes && len(r.owners) == 0 {
+		r.info.Exclusive, r.info.Placement.First = true, from
+		r.info.Version++
+	}
+	r.mu.Unlock()
 	return err
 }
 
@@ -177,6 +236,7 @@ func (r *Record) release(node int, m *member, opens proto.Opens) {
 		count.All, count.Writers = count.All-opens.All, count.Writers-opens.Writers
 	}
 	if m.opens.All == 0 {
+		delete(r.opened, node)
 		delete(r.watching, node)
 		delete(r.watchingIfFew, node)
 	}
@@ -191,7 +251,8 @@ func (r *Record) memberDied(node int, cause *proto.Fault) {
 		return
 	}
 	_, owner := r.owners[node]
-	lost := r.state.unsynced() && (owner || m.state != reading || r.info.Writer == node)
+	_, wrote := r.unsynced[node]
+	lost := r.state.unsynced() && (owner || wrote || m.state != reading || r.info.Writer == node)
 	interrupted := m.opens.Writers > 0
 	r.mu.Unlock()
 	if lost {
@@ -278,7 +339,7 @@ func (r *Record) Retire() {
 	r.notices.Wait()
 	h, members := r.home, r.everyMember()
 	if unsynced { // a flush that is under way must end before its keeper closes the file
-		_ = each(members, func(node int) error { return h.cfg.Members.Trim(node, r.id, 0) })
+		_ = r.trim(members, 0)
 	}
 	_ = r.journal()
 	_ = each(members, func(node int) error { return h.cfg.Members.Forget(node, r.id) }) // each reports its own errors

@@ -56,6 +56,7 @@ type Record struct {
 	id     proto.ID
 	ino    uint64
 	blocks bool // a checkpoint's hidden file, whose completeness is not judged here
+	first  int  // the node that opened it first, and measures it for those that did not
 
 	// shape is held to truncate, measure or retire the file, and shared by opens, drains and syncs.
 	shape sync.RWMutex
@@ -64,6 +65,7 @@ type Record struct {
 	journaled  string // the path under which the journal has the file in flight, if it does
 
 	shared        coalesce.Group[operation, proto.None]
+	looks         coalesce.Group[proto.None, look]
 	announcements coalesce.Group[int, proto.None]
 	notices       sync.WaitGroup // one that came after the record's end would bring the file back
 	appending     chan struct{}  // full while an append is in progress
@@ -77,13 +79,14 @@ type Record struct {
 	opens   proto.Opens
 	inState [memberStates]nodes
 
-	owners, leased, watching nodes
-	watchingIfFew            nodes // nil once it has had too many
+	opened, owners, leased, watching nodes
+	watchingIfFew                    nodes // nil once it has had too many
 	// The owners that were written to since their last drain or sync, and when that was reported.
 	unflushed, unsynced nodes
 
 	events    uint64 // counts activations and reports
 	activated uint64 // its reading at the last activation
+	drains    int
 	lastWrite int64
 	tidy      *time.Timer
 	touched   bool // one of the opens that now overlap has set the file's time

@@ -13,36 +13,34 @@ func (r *Record) measure(node int, kind proto.ChangeKind) (proto.Measure, error)
 	return r.home.cfg.Members.Alter(node, proto.Change{ID: r.id, Ino: r.ino, Kind: kind})
 }
 
-func (r *Record) trimOwners(size int64) error {
-	return each(r.snapshot(r.owners), func(node int) error { return r.home.cfg.Members.Trim(node, r.id, size) })
+func (r *Record) trimOwners(size int64) error { return r.trim(r.snapshot(r.owners), size) }
+
+func (r *Record) trim(owners []int, size int64) error {
+	return each(owners, func(node int) error {
+		detached, err := r.home.cfg.Members.Trim(node, r.id, size)
+		if detached {
+			r.mu.Lock()
+			defer r.mu.Unlock()
+			delete(r.owners, node)
+		}
+		return err
+	})
 }
 
-// whileFrozen runs do while no read or write of the file is in progress on any node, and tells every
-// member the outcome before any goes on. It needs r.shape.
-func (r *Record) whileFrozen(do func() error) (err error) {
-	members, frozen := r.home.cfg.Members, nodes{}
-	for err == nil {
-		// The writes that one round waits for may bring in new owners.
-		var more []int
-		for _, node := range r.everyMember() {
-			if _, done := frozen[node]; !done {
-				frozen[node], more = 0, append(more, node)
-			}
-		}
-		if len(more) == 0 {
-			err = do()
-			break
-		}
-		err = each(more, func(node int) error {
-			p, err := members.Freeze(node, r.tell(node))
-			return r.hear(node, p, err)
-		})
+// whileFrozen runs do while no read or write of the file is in progress on any node. Only a node that has
+// the file open can begin one. It needs r.shape.
+func (r *Record) whileFrozen(do func() error) error {
+	members, frozen := r.home.cfg.Members, r.snapshot(r.opened, r.inState[writing])
+	err := each(frozen, func(node int) error {
+		p, err := members.Freeze(node, r.tell(node))
+		return r.hear(node, p, err)
+	})
+	if err == nil {
+		err = do()
 	}
-	// A node that goes on sends to the owners, so all must know of the new epoch before any is thawed.
-	if len(frozen) > 1 {
-		r.notify(frozen.list())
-	}
-	_ = each(frozen.list(), func(node int) error { return members.Thaw(node, r.tell(node)) }) // it fails only for the dead
+	// A node that goes on sends to the owners, so those still attached must know of the new epoch first.
+	r.notify(r.snapshot(r.owners))
+	_ = each(frozen, func(node int) error { return members.Thaw(node, r.tell(node)) }) // it fails only for the dead
 	return err
 }
 
@@ -118,7 +116,7 @@ func (r *Record) Reshape(from int, c proto.Change) error {
 // is enough for opens that overlap.
 func (r *Record) touch(from int) error {
 	r.mu.Lock()
-	due := !r.touched && r.info.Seen != nil && time.Since(time.Unix(0, r.info.Seen.Modified)).Abs() > 20*time.Millisecond
+	due := !r.touched && r.info.Seen != nil && !isNow(r.info.Seen.Modified)
 	r.touched = true
 	r.mu.Unlock()
 	if !due {
@@ -129,6 +127,12 @@ func (r *Record) touch(from int) error {
 		r.remember(m)
 	}
 	return err
+}
+
+// isNow allows for the kernel's coarse clock, and for Lustre's whole seconds.
+func isNow(modified int64) bool {
+	then := time.Unix(0, modified)
+	return time.Since(then).Abs() <= 20*time.Millisecond || then.Equal(time.Now().Truncate(time.Second))
 }
 
 // remember keeps a measure that was taken after a change of the job's own, within an epoch.
@@ -149,7 +153,7 @@ func (r *Record) alter(from int, c proto.Change) error {
 		r.setState(drained)
 	}
 	r.events++
-	r.owners[from], r.unsynced[from] = 0, r.events
+	r.unsynced[from] = r.events
 	r.mu.Unlock()
 	if err := r.journal(); err != nil {
 		return err

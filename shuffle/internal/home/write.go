@@ -3,6 +3,8 @@ package home
 import (
 	"maps"
 	"math/bits"
+	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/lexfs/lexfs/shuffle/internal/proto"
@@ -66,6 +68,9 @@ func (r *Record) Activate(from int, p proto.Progress) (proto.Info, error) {
 func (r *Record) Close(from int, req proto.CloseRequest) error {
 	r.mu.Lock()
 	r.takeIdle(from, req.Progress, closed)
+	if m := r.members[from]; req.Drained && r.info.Exclusive && m != nil && m.activation == req.Progress.Activation {
+		delete(r.unflushed, from)
+	}
 	r.schedule()
 	last := r.unclosed() == 0
 	r.mu.Unlock()
@@ -121,10 +126,17 @@ func (r *Record) store(durable bool) error {
 		return r.Fail(err)
 	}
 	r.mu.Lock()
-	quiet, began, owners := r.info.Quiet, r.events, due.list()
+	quiet, began, owners, turn := r.info.Quiet, r.events, due.list(), r.drains
+	r.drains++
 	r.mu.Unlock()
-	if err := each(owners, func(node int) error { return r.home.cfg.Members.Drain(node, r.id, durable) }); err != nil {
-		return r.Fail(err)
+	if len(owners) > 0 {
+		// The owners take turns to lead, or ranks that sync one by one would cost the home ranks times owners.
+		slices.Sort(owners)
+		turn %= len(owners)
+		owners[0], owners[turn] = owners[turn], owners[0]
+		if err := r.home.cfg.Members.Drain(owners, r.id, durable); err != nil {
+			return r.Fail(err)
+		}
 	}
 	r.home.noteChange(r.ino)
 	r.mu.Lock()
@@ -139,23 +151,39 @@ func (r *Record) store(durable bool) error {
 	return r.journal()
 }
 
-// size returns the file's size with every write that has returned. The writers are asked because a
-// write may still be in a batch, and the owners because a write can be read before it returns.
+// size returns the file's size with every write that has returned.
 func (r *Record) size() (size int64, err error) {
 	r.mu.Lock()
 	exact := r.info.Quiet || r.info.Fault != nil
 	r.mu.Unlock()
 	if !exact {
-		_, err = r.shared.Do(sizing, func() (proto.None, error) {
-			return proto.None{}, each(r.snapshot(r.owners, r.inState[writing]), func(node int) error {
-				p, err := r.home.cfg.Members.End(node, r.id)
-				return r.hear(node, p, err)
-			})
-		})
+		_, err = r.shared.Do(sizing, func() (proto.None, error) { return proto.None{}, r.askEnds() })
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.info.Size, err
+}
+
+// askEnds asks the writers. If one is in the middle of a write it asks the owners too, because a write can be
+// read before it returns.
+func (r *Record) askEnds() error {
+	var busy atomic.Bool
+	ask := func(node int) error {
+		p, err := r.home.cfg.Members.End(node, r.id)
+		if p.Busy {
+			busy.Store(true)
+		}
+		return r.hear(node, p, err)
+	}
+	writers := r.snapshot(r.inState[writing])
+	if err := each(writers, ask); err != nil || !busy.Load() {
+		return err
+	}
+	slices.Sort(writers)
+	return each(slices.DeleteFunc(r.snapshot(r.owners), func(node int) bool {
+		_, asked := slices.BinarySearch(writers, node)
+		return asked
+	}), ask)
 }
 
 // Size tells a member the exact size.

@@ -23,7 +23,7 @@ func about[Req, Rep any](name string) wire.Method[About[Req], Rep] {
 // Calls to the home of an inode, which may have no record of it.
 var (
 	Open         = wire.NewMethod[OpenRequest, OpenReply]("shuffle.Open")
-	Lookup       = wire.NewMethod[uint64, LookupReply]("shuffle.Lookup")
+	Lookup       = wire.NewMethod[LookupRequest, LookupReply]("shuffle.Lookup")
 	StoreInode   = wire.NewMethod[StoreRequest, None]("shuffle.StoreInode")
 	SyncUnder    = wire.NewMethod[string, None]("shuffle.SyncUnder")
 	AskCondition = wire.NewMethod[uint64, Condition]("shuffle.Condition")
@@ -56,8 +56,8 @@ var (
 	Alter   = wire.NewMethod[Change, Measure]("shuffle.Alter")
 	Collect = about[time.Duration, Progress]("Collect")
 	End     = about[None, Progress]("End")
-	Drain   = about[bool, None]("Drain")
-	Trim    = about[int64, None]("Trim")
+	Drain   = about[DrainRequest, None]("Drain")
+	Trim    = about[int64, bool]("Trim")
 	Forget  = about[None, None]("Forget")
 )
 
@@ -86,12 +86,14 @@ type OpenRequest struct {
 	Path, Name string
 	Placement  layout.Placement // used if this is the first open
 	Seen       Measure
+	Unmeasured bool   // Seen is not set, because a size is dear: the home has one node measure for all
 	Clock      uint64 // the latest that the opener had heard of the home's clock before it took Seen
 	Access     int    // of the opener's descriptor
 	Writes     bool
 	Blocks     bool
 	Watch      Watch
-	Creates    bool // the file is empty, and the open would have made it or emptied it
+	Creates    bool // the open would have made the file or emptied it
+	Truncates  bool // O_TRUNC
 }
 
 // Watch says which changes a member wants to hear of.
@@ -115,6 +117,14 @@ type Condition struct {
 type OpenReply struct {
 	Info  Info
 	Clock uint64
+	// These spare a new file two calls: the home has done what Attach would, and what O_TRUNC asks.
+	Attached, Truncated bool
+}
+
+// LookupRequest has a Path if its sender has not asked the backing for the size, and would rather not.
+type LookupRequest struct {
+	Ino  uint64
+	Path string
 }
 
 // LookupReply is what a home adds to a stat of the backing file.
@@ -122,8 +132,28 @@ type LookupReply struct {
 	Buffered       bool // the backing file lags behind Size
 	Size, Modified int64
 	Writers        bool
-	Clock, Changed uint64 // the backing file has not changed since the clock read Changed
+	Clock, Changed uint64      // the backing file has not changed since the clock read Changed
+	Attributes     *Attributes // set if the home has asked the backing on the sender's behalf
 }
+
+// Attributes are what Lustre keeps with a file's objects. Times are in nanoseconds since 1970.
+type Attributes struct{ Size, Blocks, Accessed, Modified, Changed int64 }
+
+// DrainRequest goes to one owner, which passes it on to the Others.
+type DrainRequest struct {
+	Depth  Depth
+	Others []int
+}
+
+// Depth is how far a drain takes the bytes.
+type Depth uint8
+
+// The depths.
+const (
+	Visible     Depth = iota // to other nodes
+	WrittenBack              // to Lustre's servers, for another node to commit
+	Durable
+)
 
 // StoreRequest asks for a drain, or for a sync if Durable.
 type StoreRequest struct {
@@ -142,6 +172,7 @@ type Move struct {
 type CloseRequest struct {
 	Progress Progress // Idle if no other handle of that node has unclosed writes
 	Drain    bool     // drain the file, if no other node has any either
+	Drained  bool     // the node has flushed what it holds itself
 }
 
 // Opens counts a node's calls of Open, and those of them that were for writing.
@@ -200,6 +231,7 @@ type KeeperOp int
 // The methods that need no payload.
 const (
 	KeeperSync KeeperOp = iota
-	KeeperSettle
+	KeeperFlush
 	KeeperDropCache
+	KeeperCommit
 )

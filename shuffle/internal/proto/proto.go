@@ -115,6 +115,7 @@ type Progress struct {
 	Activation uint64
 	Idle       bool   // the owners have all that it wrote, and it will ask before it writes again
 	Unfinished bool   // one of its handles has changed the file and is not closed; only End reports it
+	Busy       bool   // a write is in progress; only End reports it
 	Owners     []byte // a bit for each node to which it has written
 }
 

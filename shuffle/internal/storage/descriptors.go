@@ -114,6 +114,7 @@ func (d *Descriptors) Adopt(b backing.File, access int) error {
 }
 
 // Open opens a regular file. A writer gets to read too, if it may, since holes are filled by reading.
+// On Lustre st has no size.
 func (t *Table) Open(path string, flags int, mode uint32) (b backing.File, access int, st unix.Stat_t, err error) {
 	create := flags & (unix.O_CREAT | unix.O_EXCL)
 	if access = flags & unix.O_ACCMODE; access != unix.O_RDONLY || flags&unix.O_TRUNC != 0 {
@@ -127,7 +128,11 @@ func (t *Table) Open(path string, flags int, mode uint32) (b backing.File, acces
 	if err != nil {
 		return nil, 0, st, err
 	}
-	st, err = b.Stat()
+	if t.dir.Lustre() != nil {
+		st, err = b.Identify()
+	} else {
+		st, err = b.Stat()
+	}
 	switch {
 	case err != nil:
 	case st.Mode&unix.S_IFMT == unix.S_IFDIR:

@@ -25,7 +25,9 @@ type device interface {
 	WriteBulk(p []byte, off int64) (int, error)
 	WriteDirect(p []byte, off int64) (int, error)
 	Sync() error
-	Settle() error
+	WriteBack() error
+	Commit() error
+	Flush() error
 	DropCache()
 }
 
@@ -86,12 +88,33 @@ func (f *File) Unsynced() bool { return f.state.Load() > durable }
 
 // Commit makes this node's changes visible to other nodes, and durable if asked.
 func (f *File) Commit(sync bool) error {
+	if sync {
+		return f.advance(durable, device.Sync)
+	}
+	return f.advance(visible, func(device) error { return nil })
+}
+
+// WriteBack is this node's part in a sync on Lustre. One node must then call CommitForAll.
+func (f *File) WriteBack() error { return f.advance(durable, device.WriteBack) }
+
+// CommitForAll makes durable what any node has written back.
+func (f *File) CommitForAll() error {
 	f.committing.Lock()
 	defer f.committing.Unlock()
-	was, to := f.state.Load(), int32(visible)
-	if sync {
-		to = durable
+	if f.closed {
+		return proto.ErrRetired
 	}
+	d, err := f.device(unix.O_WRONLY)
+	if err != nil {
+		return err
+	}
+	return d.Commit()
+}
+
+func (f *File) advance(to int32, store func(device) error) error {
+	f.committing.Lock()
+	defer f.committing.Unlock()
+	was := f.state.Load()
 	if f.closed || was <= to {
 		return nil
 	}
@@ -102,11 +125,11 @@ func (f *File) Commit(sync bool) error {
 		targets = append(targets, own) // a node that uses the keeper still truncates through its own descriptor
 	}
 	for _, d := range targets {
-		if err == nil && sync {
-			err = d.Sync()
+		if err == nil {
+			err = store(d)
 		}
 		if err == nil && was == cached {
-			err = d.Settle()
+			err = d.Flush()
 		}
 	}
 	return err
@@ -127,7 +150,9 @@ func (f *File) Close() error {
 // sends a whole page if it has the rest, and a dirty page cannot be dropped.
 func (f *File) freshDevice(access int) (device, error) {
 	d, err := f.device(access)
-	if epoch := f.record.Info().Epoch; err == nil && f.fresh.Load() != epoch {
+	i := f.record.Info()
+	isNew := i.Exclusive && i.Epoch == 1 && i.Start.Size == 0 // so nothing of it is cached
+	if epoch := i.Epoch; err == nil && !isNew && f.fresh.Load() != epoch {
 		f.dropping.Lock()
 		defer f.dropping.Unlock()
 		if f.fresh.Load() != epoch {
@@ -149,7 +174,7 @@ func (f *File) device(access int) (device, error) {
 			return d, nil
 		}
 		if _, writer := f.Get(); writer != nil {
-			if err := writer.Settle(); err != nil {
+			if err := writer.Flush(); err != nil {
 				return nil, f.record.Fail(err)
 			}
 		}
@@ -170,7 +195,7 @@ func (f *File) device(access int) (device, error) {
 		return nil, proto.ErrUnreadable
 	}
 	if i.Writer != proto.Nobody {
-		if err := k.Settle(); err != nil {
+		if err := k.Flush(); err != nil {
 			return nil, f.record.Fail(err)
 		}
 	}

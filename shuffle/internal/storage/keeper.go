@@ -52,7 +52,9 @@ func (k keeper) call(op proto.KeeperOp) error {
 
 func (k keeper) WriteDirect(p []byte, off int64) (int, error) { return k.WriteBulk(p, off) }
 func (k keeper) Sync() error                                  { return k.call(proto.KeeperSync) }
-func (k keeper) Settle() error                                { return k.call(proto.KeeperSettle) }
+func (k keeper) WriteBack() error                             { return k.Sync() }
+func (k keeper) Commit() error                                { return k.call(proto.KeeperCommit) }
+func (k keeper) Flush() error                                 { return k.call(proto.KeeperFlush) }
 func (k keeper) DropCache()                                   { _ = k.call(proto.KeeperDropCache) } // the read that follows fails too
 
 func (t *Table) serveKeeper() {
@@ -65,8 +67,10 @@ func (t *Table) serveKeeper() {
 			reader.DropCache()
 		case req.Op == proto.KeeperSync && writer != nil:
 			err = writer.Sync()
-		case req.Op == proto.KeeperSettle && writer != nil:
-			err = writer.Settle()
+		case req.Op == proto.KeeperCommit && writer != nil:
+			err = writer.Commit()
+		case req.Op == proto.KeeperFlush && writer != nil:
+			err = writer.Flush()
 		default:
 			err = proto.ErrMalformed
 		}
