@@ -2,6 +2,7 @@ package fusefs
 
 import (
 	"errors"
+	"os"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
@@ -15,7 +16,7 @@ import (
 // Lustre's megabytes would be read back at every fseek, and a page costs a trip through FUSE for each.
 const bufferHint = 32 << 10
 
-func attrOf(st *unix.Stat_t, k inodes.Kind) fuse.Attr {
+func (c *Config) attrOf(st *unix.Stat_t, k inodes.Kind) fuse.Attr {
 	a := fuse.Attr{
 		Ino: st.Ino, Size: uint64(st.Size), Blocks: uint64(st.Blocks), Blksize: uint32(st.Blksize),
 		Mode: st.Mode, Nlink: uint32(st.Nlink), Owner: fuse.Owner{Uid: st.Uid, Gid: st.Gid}, Rdev: uint32(st.Rdev),
@@ -26,8 +27,15 @@ func attrOf(st *unix.Stat_t, k inodes.Kind) fuse.Attr {
 	if k == inodes.Shuffled {
 		a.Blksize = bufferHint
 	}
+	if c.Namespace != nil {
+		// The namespace knows no other user or group, and the kernel refuses to write a file whose owner it
+		// does not know. The backing checks the real permissions.
+		a.Owner = self
+	}
 	return a
 }
+
+var self = fuse.Owner{Uid: uint32(os.Geteuid()), Gid: uint32(os.Getegid())}
 
 func (fs *filesystem) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
 	if in.Flags()&fuse.FUSE_GETATTR_FH != 0 {
@@ -66,7 +74,7 @@ func (fs *filesystem) describe(n *inode, path string, h *handle, attr *fuse.Attr
 		err = unix.ESTALE // the kernel looks the name up again
 	}
 	if err == nil {
-		*attr = attrOf(&st, n.Kind)
+		*attr = fs.attrOf(&st, n.Kind)
 	}
 	return err
 }

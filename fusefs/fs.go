@@ -49,6 +49,7 @@ type filesystem struct {
 	lookups coalesce.Group[string, found]
 
 	door     *door.Door // nil if there is none
+	attempts atomic.Int64
 	views    atomic.Int64
 	controls control.Files
 	crossing sync.Once

@@ -1,6 +1,7 @@
 package fusefs
 
 import (
+	"errors"
 	"path"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
@@ -50,7 +51,7 @@ type found struct {
 }
 
 func (fs *filesystem) entry(path string, k inodes.Kind, st *unix.Stat_t, thread uint32, out *fuse.EntryOut) *inode {
-	out.Attr = attrOf(st, k)
+	out.Attr = fs.attrOf(st, k)
 	n := fs.inodes.Enter(path, k, &out.Attr, thread)
 	out.NodeId, out.Generation = n.ID, n.ID
 	return n
@@ -82,7 +83,7 @@ func (fs *filesystem) afterWalk(in *fuse.InHeader, name string, do func()) {
 func (fs *filesystem) Lookup(_ <-chan struct{}, in *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
 	if name == control.Name && in.NodeId == fuse.FUSE_ROOT_ID {
 		st := control.Stat()
-		out.NodeId, out.Attr = inodes.ControlID, attrOf(&st, inodes.Control)
+		out.NodeId, out.Attr = inodes.ControlID, fs.attrOf(&st, inodes.Control)
 		return fuse.OK
 	}
 	path, err := fs.child(in.NodeId, name, unix.ENOENT)
@@ -94,6 +95,9 @@ func (fs *filesystem) Lookup(_ <-chan struct{}, in *fuse.InHeader, name string, 
 	}
 	if err == nil && out.Mode&unix.S_IFMT == unix.S_IFDIR {
 		fs.walks.Arrive(in.Pid, out.NodeId)
+	}
+	if err != nil && !errors.Is(err, unix.ENOENT) {
+		fs.attempts.Add(1)
 	}
 	return fs.status(err)
 }

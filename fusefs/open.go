@@ -22,6 +22,9 @@ func openFlags(flags uint32) int {
 
 // open returns a handle that the kernel does not know of yet.
 func (fs *filesystem) open(path string, k inodes.Kind, flags int, mode, thread uint32) (*handle, error) {
+	if k == inodes.Shuffled || k == inodes.Block {
+		fs.attempts.Add(1)
+	}
 	fh, err := fs.handles.reserve(k)
 	if err != nil {
 		return nil, err

@@ -25,6 +25,7 @@ import (
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/locks"
 	"github.com/lexfs/lexfs/internal/mounts"
+	"github.com/lexfs/lexfs/internal/namespace"
 	"github.com/lexfs/lexfs/internal/previous"
 	"github.com/lexfs/lexfs/shuffle"
 )
@@ -40,6 +41,8 @@ type Config struct {
 	Blocks     *checkpoint.Mount
 	Memory     int64 // --memory
 	AllowRoot  bool  // root may enter the mount too
+	// Namespace, if it is not nil, is where the mount is made. This process stays outside it.
+	Namespace *namespace.Namespace
 	// Control answers a command's control.Call. Its context ends if the client goes away.
 	Control func(ctx context.Context, request []byte) []byte
 	Log     zerolog.Logger
@@ -54,7 +57,7 @@ type Server struct {
 	mountID int // -1 once detached
 }
 
-// Mount mounts directly as root, and otherwise through fusermount3.
+// Mount mounts in c.Namespace, or directly as root, or through fusermount3.
 func Mount(c Config) (*Server, error) {
 	fs, err := newFilesystem(c)
 	if err != nil {
@@ -64,11 +67,20 @@ func Mount(c Config) (*Server, error) {
 	if c.AllowRoot {
 		served = guard.Admit(served, uint32(os.Geteuid()))
 	}
-	server, err := fuse.NewServer(served, fs.Mountpoint, &fuse.MountOptions{
+	target, options := fs.Mountpoint, []string(nil)
+	if c.Namespace == nil {
+		options = mounts.HelperOptions()
+	} else if fd, err := c.Namespace.Mount(target, inflight.BufferSize); err == nil {
+		target = fmt.Sprintf("/dev/fd/%d", fd) // go-fuse serves this descriptor and mounts nothing
+	} else {
+		return nil, exit.Errorf(exit.Unable, "cannot mount at %s: %w; %s", c.Mountpoint, err, mounts.Alternative())
+	}
+	server, err := fuse.NewServer(served, target, &fuse.MountOptions{
+		Options:            options,
 		AllowOther:         c.AllowRoot,
 		Name:               mounts.Subtype,
 		FsName:             mounts.Subtype,
-		DirectMount:        os.Geteuid() == 0,
+		DirectMount:        os.Geteuid() == 0 && c.Namespace == nil,
 		MaxWrite:           inflight.BufferSize,
 		MaxBackground:      256, // each rank that reads through the page cache has two reads ahead
 		EnableLocks:        true,
@@ -115,7 +127,7 @@ func newFilesystem(c Config) (*filesystem, error) {
 	umask := unix.Umask(0o077) // the only way to read it is to set it
 	unix.Umask(umask)
 	fs := &filesystem{RawFileSystem: fuse.NewDefaultRawFileSystem(), Config: c, umask: uint32(umask), device: root.Dev,
-		inodes: inodes.New[*handle](attrOf(&root, inodes.Other)), handles: newHandles(openLimit())}
+		inodes: inodes.New[*handle](c.attrOf(&root, inodes.Other)), handles: newHandles(openLimit())}
 	if inside, err := filepath.Rel(c.Backing.Path(), c.Mountpoint); err == nil && inside != "." && filepath.IsLocal(inside) {
 		fs.self = inside
 	}
@@ -140,6 +152,10 @@ func (s *Server) Detach() error {
 		return nil
 	default:
 	}
+	if n := s.fs.Namespace; n != nil && s.mountID != -1 {
+		s.mountID = -1
+		return n.Detach(s.fs.Mountpoint)
+	}
 	// If someone else has unmounted, what lies there now is not ours, and may be the backing filesystem.
 	if id, ok := mounts.ID(s.fs.Mountpoint); !ok || id != s.mountID {
 		return nil
@@ -153,6 +169,9 @@ func (s *Server) Detach() error {
 
 // Done is closed when the mount is gone and its last file has been released.
 func (s *Server) Done() <-chan struct{} { return s.done }
+
+// Attempts counts the opens of files that are not passed through, and the lookups that were refused.
+func (s *Server) Attempts() int64 { return s.fs.attempts.Load() }
 
 // Views counts the views that the interposer has set.
 func (s *Server) Views() int64 { return s.fs.views.Load() }

@@ -40,6 +40,10 @@ type Plan struct {
 
 	PeerTimeout, JoinTimeout time.Duration
 
+	// With a Namespace of "auto" or "always", the mounts may be seen only by what Job.Command starts.
+	Namespace string
+	FailFast  bool // for Job.Run
+
 	Binary string    // the lexfs command; by default the one on the PATH
 	Flags  []string  // further flags of `lexfs mount`; later ones win
 	Stderr io.Writer // for the daemons' logs; by default this program's
@@ -52,7 +56,9 @@ type Job struct {
 	Mounts []string // by node
 
 	plan       Plan
-	run        string // tells this job's daemons from any others with its id
+	run        string   // tells this job's daemons from any others with its id
+	enter      []string // starts a command in the namespace that has this machine's mounts, if they are in one
+	env        []string // for every command
 	workDir    string
 	srun       *command.SrunStandIn // nil if the job needs none
 	launcher   *site.Launcher       // nil for daemons on this machine
@@ -72,11 +78,6 @@ func Start(ctx context.Context, p Plan) (*Job, error) {
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
 	err := j.completePlan()
-	if err == nil {
-		if j.srun, err = command.NewSrunStandIn(j.plan.Binary); j.srun != nil {
-			j.undo = append(j.undo, j.srun.Remove)
-		}
-	}
 	if err == nil {
 		err = j.launch(fail)
 	}
@@ -198,7 +199,7 @@ func (j *Job) connect(ctx context.Context) error {
 	if j.Dir = j.Mounts[max(slices.Index(hosts, site.Hostname()), 0)]; p.LocalNodes > 0 && filepath.Base(p.Mountpoint) == mounts.NodeMark {
 		j.Dir = filepath.Dir(j.Dir)
 	}
-	return nil
+	return j.prepareCommands(places)
 }
 
 func (j *Job) neverMounted() error {

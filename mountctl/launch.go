@@ -39,6 +39,12 @@ func (j *Job) daemonArgs() []string {
 	if p.State != p.Backing {
 		args = append(args, "--state="+p.State)
 	}
+	if p.Namespace != "" {
+		args = append(args, "--namespace="+p.Namespace)
+	}
+	if p.FailFast {
+		args = append(args, "--fail-fast")
+	}
 	if p.Nodes > 0 {
 		args = append(args, "--nodes="+strconv.Itoa(p.Nodes))
 	}
@@ -75,7 +81,7 @@ func (j *Job) spawn(name string, args []string, fail context.CancelCauseFunc) er
 	cmd.WaitDelay = time.Second
 	cmd.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool {
 		name, _, _ := strings.Cut(entry, "=")
-		return slices.Contains([]string{"LEXFS_NODE", "LEXFS_NODELIST", "NOTIFY_SOCKET", "WATCHDOG_USEC"}, name)
+		return slices.Contains([]string{"LEXFS_NODE", "LEXFS_NODELIST", "LEXFS_NAMESPACE", "NOTIFY_SOCKET", "WATCHDOG_USEC"}, name)
 	})
 	if j.launcher != nil {
 		// Daemons outlive Ctrl-C, but a launcher would answer it by killing them.

@@ -51,6 +51,8 @@ Warnings alone exit 0; a failure exits 3.`,
 		},
 	}
 	f.add(cmd)
+	f.addNamespace(cmd)
+	cmd.Flags().Bool("fail-fast", false, "has no effect, so that doctor takes the flags of run")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print one JSON object")
 	return cmd
 }

@@ -30,6 +30,8 @@ type jobFlags struct {
 	mpi                  bool
 	mpicc                string
 	fallback             string
+	namespace            string
+	failFast             bool
 	log                  zerolog.Logger
 }
 
@@ -46,6 +48,12 @@ func (f *jobFlags) add(cmd *cobra.Command) {
 	s.Var(oneOf(&f.fallback, "none", "direct"), "fallback", "with direct, run the command without lexfs if mounting fails")
 }
 
+// addNamespace is for the commands that reach the mounts only through the commands that they start.
+func (f *jobFlags) addNamespace(cmd *cobra.Command) {
+	f.namespace = "auto"
+	cmd.Flags().Var(oneOf(&f.namespace, "auto", "always", "never"), "namespace", "when to mount in a user namespace; with auto, where fusermount3 cannot mount")
+}
+
 // plan checks the flags, so that a mistake is reported once and not by every daemon.
 func (f *jobFlags) plan(cmd *cobra.Command, backing string) (mountctl.Plan, *rules.Rules, error) {
 	c, err := f.daemon(cmd)
@@ -53,7 +61,8 @@ func (f *jobFlags) plan(cmd *cobra.Command, backing string) (mountctl.Plan, *rul
 	p := mountctl.Plan{
 		Backing: backing, Mountpoint: f.mountpoint, State: c.State, Job: c.Job,
 		LocalNodes: f.localNodes, Launcher: f.launcher, Nodes: c.Nodes, CPUs: f.cpus,
-		PeerTimeout: c.PeerTimeout, JoinTimeout: c.JoinTimeout, Stderr: cmd.ErrOrStderr(), Log: c.Log,
+		PeerTimeout: c.PeerTimeout, JoinTimeout: c.JoinTimeout, Namespace: f.namespace, FailFast: f.failFast,
+		Stderr: cmd.ErrOrStderr(), Log: c.Log,
 	}
 	switch {
 	case err != nil:

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"strings"
@@ -102,8 +103,8 @@ Exit status: 0 all well; 1 data was lost, is incomplete or differs; 2 wrong usag
 // logger writes to standard error: readable lines on a terminal, JSON otherwise.
 func logger(cmd *cobra.Command) zerolog.Logger {
 	out := printable.JSON(cmd.ErrOrStderr())
-	if f, ok := cmd.ErrOrStderr().(*os.File); ok && term.IsTerminal(int(f.Fd())) {
-		out = zerolog.ConsoleWriter{Out: f, TimeFormat: time.TimeOnly, NoColor: os.Getenv("NO_COLOR") != "", FormatPrepare: escapeMessage}
+	if batchLog(cmd) == nil {
+		out = zerolog.ConsoleWriter{Out: cmd.ErrOrStderr(), TimeFormat: time.TimeOnly, NoColor: os.Getenv("NO_COLOR") != "", FormatPrepare: escapeMessage}
 	}
 	level, err := zerolog.ParseLevel(cmd.Flag("log-level").Value.String())
 	if err != nil {
@@ -118,6 +119,14 @@ func escapeMessage(event map[string]any) error {
 		event[zerolog.MessageFieldName] = printable.Line(message)
 	}
 	return nil
+}
+
+// batchLog is standard error, or nil if that is a terminal.
+func batchLog(cmd *cobra.Command) io.Writer {
+	if f, ok := cmd.ErrOrStderr().(*os.File); ok && term.IsTerminal(int(f.Fd())) {
+		return nil
+	}
+	return cmd.ErrOrStderr()
 }
 
 // printJSON writes a command's result as one JSON object.

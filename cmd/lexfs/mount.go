@@ -42,6 +42,7 @@ only if everything that the job wrote is stored. Each flag is also a variable: -
 			if err := identify(&c, cmd.Flags().Changed, nodelist); err != nil {
 				return err
 			}
+			c.BatchLog = batchLog(cmd)
 			d, err := daemon.New(c)
 			if err != nil {
 				return err
@@ -66,7 +67,9 @@ only if everything that the job wrote is stored. Each flag is also a variable: -
 	allowEnv(own)
 	cmd.Flags().AddFlagSet(own)
 	cmd.Flags().StringVar(&f.config.Run, "run", "", "set by lexfs run for the daemons that it supervises")
-	cmd.Flag("run").Hidden = true
+	cmd.Flags().StringVar(&f.config.Namespace, "namespace", "never", "likewise")
+	cmd.Flags().BoolVar(&f.config.FailFast, "fail-fast", false, "likewise")
+	cmd.Flag("run").Hidden, cmd.Flag("namespace").Hidden, cmd.Flag("fail-fast").Hidden = true, true, true
 	return cmd
 }
 

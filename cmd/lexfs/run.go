@@ -28,10 +28,13 @@ func newRun() *cobra.Command {
 mounts over BACKING itself, so that no path in the job changes. Runs CMD with LEXFS_DIR set to the mount,
 then syncs, unmounts and reports on each large file.
 
-Exits with CMD's status, or 1 if CMD succeeded and data was lost. A signal makes the daemons sync, and
-they serve on until CMD ends.`,
+Where fusermount3 cannot mount, as on a private directory whose server squashes root, the mount is made
+in a user namespace that CMD and its tasks enter.
+
+Exits with CMD's status, or 1 if CMD succeeded and data was lost, or if --fail-fast ended it. A signal
+makes the daemons sync, and they serve on until CMD ends.`,
 		Example: `  lexfs run /scratch/run --mpi -- srun ./simulate
-  lexfs run /scratch/run --rules ckpt.toml -- srun ./simulate
+  lexfs run /scratch/run --rules ckpt.toml --fail-fast -- srun ./simulate
   lexfs run /tmp/out --local-nodes 4 -- sh -c 'date >$LEXFS_DIR/0/now; cat $LEXFS_DIR/3/now'`,
 		Args: func(cmd *cobra.Command, args []string) error {
 			dash := cmd.ArgsLenAtDash()
@@ -43,6 +46,8 @@ they serve on until CMD ends.`,
 		RunE: func(cmd *cobra.Command, args []string) error { return f.run(cmd, args[0], args[1:]) },
 	}
 	f.add(cmd)
+	f.addNamespace(cmd)
+	cmd.Flags().BoolVar(&f.failFast, "fail-fast", false, "at the first lost file, failed checkpoint or dead daemon, say why and end CMD")
 	cmd.Flags().Bool("json", false, "after CMD's output, print the report as one JSON object")
 	return cmd
 }
@@ -55,6 +60,10 @@ func (f *jobFlags) run(cmd *cobra.Command, backing string, argv []string) error 
 	if err != nil {
 		return err
 	}
+	if out := batchLog(cmd); out != nil {
+		f.log = report.WatchLog(f.log, out, func(p report.Problem) { fmt.Fprintln(out, p) })
+	}
+	plan.Log = f.log
 	env, err := f.mpiEnv(ctx)
 	var job *mountctl.Job
 	if err == nil {
@@ -91,7 +100,7 @@ func (f *jobFlags) run(cmd *cobra.Command, backing string, argv []string) error 
 		} else {
 			report.Summary(cmd.ErrOrStderr(), nodes)
 		}
-		f.warn(job, nodes, lost != nil)
+		f.warn(cmd, job, nodes, lost != nil)
 	}
 	switch err = errors.Join(err, lost); {
 	case status == exit.OK:
@@ -114,7 +123,7 @@ func (f *jobFlags) runDirect(backing string, argv []string, why error) error {
 		return errors.Join(why, err)
 	}
 	defer remove()
-	status, err := command.Run(withStdio(command.New(dir, argv)), f.log, func() {})
+	status, err := command.Run(withStdio(command.New(dir, argv)), f.log, func() {}, nil)
 	if err == nil && status != exit.OK {
 		return quietExit(status)
 	}
@@ -122,21 +131,22 @@ func (f *jobFlags) runDirect(backing string, argv []string, why error) error {
 }
 
 // warn points out the ways in which a job can succeed without lexfs having helped it.
-func (f *jobFlags) warn(job *mountctl.Job, nodes []report.Node, failed bool) {
-	var views int64
+func (f *jobFlags) warn(cmd *cobra.Command, job *mountctl.Job, nodes []report.Node, failed bool) {
+	var views, attempts int64
 	var warnings []string
 	for _, n := range nodes {
-		views += n.Views
+		views, attempts = views+n.Views, attempts+n.Attempts
 		warnings = append(warnings, n.Warnings...)
 	}
 	slices.Sort(warnings)
+	again := logger(cmd) // the daemons have given these their plain lines
 	for _, warning := range slices.Compact(warnings) {
-		f.log.Warn().Msg(warning)
+		again.Warn().Msg(warning)
 	}
 	if failed {
 		return // the counters of dead nodes are missing
 	}
-	if total := report.Sum(nodes).Total; total.WritesIn+total.Reads == 0 {
+	if attempts == 0 {
 		f.log.Warn().Msgf("nothing came through the mount, passthrough files aside: does the command use paths under %s?", job.Dir)
 	}
 	if f.mpi && views == 0 {

@@ -38,18 +38,16 @@ func New(dir string, args []string, env ...string) *exec.Cmd {
 }
 
 // Run runs a command to its end and returns its status as a shell would. It calls before ahead of each
-// signal that it passes on.
-func Run(cmd *exec.Cmd, log zerolog.Logger, before func()) (int, error) {
+// signal that it passes on. If stop is closed, it ends the command and all that the command has started, and
+// the status is that of lost data.
+func Run(cmd *exec.Cmd, log zerolog.Logger, before func(), stop <-chan struct{}) (int, error) {
 	signals := make(chan os.Signal, 8)
 	signal.Notify(signals, slices.Concat(StopSignals, WarningSignals)...)
 	defer signal.Stop(signals)
 	cmd, err := startLikeShell(cmd)
 	if err != nil {
-		status := statusCannotRun
-		if errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist) {
-			status = statusNotFound
-		}
-		return status, exit.Errorf(status, "cannot run the command: %w", err)
+		err = cannotRun(err)
+		return exit.Code(err), err
 	}
 	ended := make(chan error, 1)
 	go func() { ended <- cmd.Wait() }()
@@ -58,6 +56,9 @@ func Run(cmd *exec.Cmd, log zerolog.Logger, before func()) (int, error) {
 		case sig := <-signals:
 			before()
 			forward(cmd.Process, sig, log)
+		case <-stop:
+			endTree(cmd.Process.Pid)
+			return exit.Data, nil
 		case err := <-ended:
 			if cmd.ProcessState == nil {
 				return exit.Unable, fmt.Errorf("waiting for the command: %w", err)
@@ -68,6 +69,33 @@ func Run(cmd *exec.Cmd, log zerolog.Logger, before func()) (int, error) {
 			return cmd.ProcessState.ExitCode(), nil
 		}
 	}
+}
+
+// Exec becomes a command, which starts in dir. It returns only if it cannot.
+func Exec(dir string, args []string) error {
+	if err := os.Chdir(dir); err != nil {
+		return exit.Errorf(statusCannotRun, "cannot run the command: %w", err)
+	}
+	program, err := exec.LookPath(args[0])
+	if errors.Is(err, exec.ErrNotFound) && os.Getenv("SLURM_STEP_ID") != "" { // srun looks in the tasks' directory too
+		if local, absent := exec.LookPath("./" + args[0]); absent == nil {
+			program, err = local, nil
+		}
+	}
+	if err == nil || errors.Is(err, exec.ErrDot) {
+		if err = syscall.Exec(program, args, os.Environ()); errors.Is(err, syscall.ENOEXEC) {
+			err = syscall.Exec("/bin/sh", append([]string{"sh", "--", program}, args[1:]...), os.Environ())
+		}
+	}
+	return cannotRun(err)
+}
+
+func cannotRun(err error) error {
+	status := statusCannotRun
+	if errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist) {
+		status = statusNotFound
+	}
+	return exit.Errorf(status, "cannot run the command: %w", err)
 }
 
 // startLikeShell gives a script that has no #! line to sh.

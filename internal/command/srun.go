@@ -12,21 +12,33 @@ import (
 
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/mounts"
+	"github.com/lexfs/lexfs/internal/namespace"
 	"github.com/lexfs/lexfs/internal/site"
 )
 
-// realSrun is the variable that tells the stand-in where srun is.
-const realSrun = "LEXFS_SRUN"
+// The stand-in's variables.
+const (
+	realSrun  = "LEXFS_SRUN"       // where srun is
+	srunEnter = "LEXFS_SRUN_ENTER" // RUN:LEXFS, if tasks must enter that run's namespace through that program
+)
 
 // SrunStandIn is a link to lexfs under the name srun, for a job's commands. site.Srun says why they need it.
-type SrunStandIn struct{ link string }
+type SrunStandIn struct {
+	link  string
+	enter string // the value of srunEnter
+	real  string // srun, if the link has been put over it
+}
 
-// NewSrunStandIn returns nil where no stand-in is needed: outside a Slurm job, and for root.
-func NewSrunStandIn(lexfs string) (*SrunStandIn, error) {
-	if _, err := exec.LookPath("srun"); err != nil || os.Geteuid() == 0 || os.Getenv("SLURM_JOB_ID") == "" {
+// NewSrunStandIn returns nil where no stand-in is needed: outside a Slurm job, and for root unless the mounts
+// are in a namespace. It takes the `lexfs run` that has the namespace, if there is one.
+func NewSrunStandIn(lexfs, namespaceOf string) (*SrunStandIn, error) {
+	if _, err := exec.LookPath("srun"); err != nil || os.Geteuid() == 0 && namespaceOf == "" || os.Getenv("SLURM_JOB_ID") == "" {
 		return nil, nil
 	}
 	s := &SrunStandIn{}
+	if namespaceOf != "" {
+		s.enter = namespaceOf + ":" + lexfs
+	}
 	dir, err := privateDir()
 	if err == nil {
 		s.link = filepath.Join(mounts.Resolve(dir), "srun")
@@ -38,6 +50,29 @@ func NewSrunStandIn(lexfs string) (*SrunStandIn, error) {
 		return nil, exit.Errorf(exit.Unable, "%w: set TMPDIR to a directory that you can write", err)
 	}
 	return s, nil
+}
+
+// Replace puts the stand-in over srun itself in a namespace. Otherwise a script that calls srun by its full
+// path would start tasks outside the namespace, where they would use the backing directly.
+func (s *SrunStandIn) Replace(n *namespace.Namespace) error {
+	srun, _ := exec.LookPath("srun")
+	srun, real := unwrap(srun), filepath.Join(filepath.Dir(s.link), "real", "srun")
+	err := cmp.Or(os.Mkdir(filepath.Dir(real), 0o700), os.WriteFile(real, nil, 0o600))
+	if err == nil {
+		err = n.Bind(srun, real)
+	}
+	if err == nil {
+		s.real, err = real, n.Bind(s.link, srun)
+	}
+	return err
+}
+
+// unwrap looks through an outer job's stand-in.
+func unwrap(srun string) string {
+	if filepath.Base(mounts.Resolve(srun)) != "srun" {
+		srun = cmp.Or(os.Getenv(realSrun), srun)
+	}
+	return mounts.Absolute(srun)
 }
 
 // Remove deletes the link and its directory.
@@ -60,11 +95,7 @@ func (s *SrunStandIn) Apply(cmd *exec.Cmd) {
 	if filepath.Base(cmd.Path) == "srun" && cmd.Err == nil {
 		srun, cmd.Path = cmd.Path, s.link
 	}
-	if filepath.Base(mounts.Resolve(srun)) != "srun" { // an outer job's stand-in
-		srun = cmp.Or(os.Getenv(realSrun), srun)
-	}
-	srun, _ = filepath.Abs(srun)
-	cmd.Env = append(cmd.Env, realSrun+"="+srun, "PATH="+filepath.Dir(s.link)+":"+os.Getenv("PATH"))
+	cmd.Env = append(cmd.Env, realSrun+"="+cmp.Or(s.real, unwrap(srun)), srunEnter+"="+s.enter, "PATH="+filepath.Dir(s.link)+":"+os.Getenv("PATH"))
 }
 
 // Srun is the stand-in. It becomes the real srun, and returns only if it cannot.
@@ -77,17 +108,21 @@ func Srun(args []string) error {
 	if dir := cmp.Or(os.Getenv("SLURM_REMOTE_CWD"), os.Getenv("SLURM_WORKING_DIR")); filepath.IsAbs(dir) {
 		here = dir
 	}
-	args, err := site.Srun{Dir: here, Closed: mounts.ExcludesRoot, Help: sync.OnceValue(func() string {
+	step := site.Srun{Dir: here, Closed: mounts.ExcludesRoot, Help: sync.OnceValue(func() string {
 		help, _ := exec.Command(srun, "--help").Output() // without it, Rewrite asks for plainer options
 		return string(help)
-	})}.Rewrite(args)
-	if err != nil {
-		return err
+	})}
+	path := filepath.SplitList(os.Getenv("PATH"))
+	if run, lexfs, ok := strings.Cut(os.Getenv(srunEnter), ":"); ok {
+		step.Enter, step.Closed = namespace.Prefix(lexfs, run), func(string) bool { return true }
+	} else {
+		path = slices.DeleteFunc(path, func(dir string) bool { return strings.HasPrefix(filepath.Base(dir), "lexfs-srun-") })
 	}
-	path := slices.DeleteFunc(filepath.SplitList(os.Getenv("PATH")), func(dir string) bool {
-		return strings.HasPrefix(filepath.Base(dir), "lexfs-srun-")
-	})
-	if err := os.Setenv("PATH", strings.Join(path, ":")); err != nil {
+	args, err := step.Rewrite(args)
+	if err == nil {
+		err = os.Setenv("PATH", strings.Join(path, ":"))
+	}
+	if err != nil {
 		return err
 	}
 	return exit.Errorf(exit.Unable, "cannot run %s: %w", srun, syscall.Exec(srun, append([]string{"srun"}, args...), os.Environ()))

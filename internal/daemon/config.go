@@ -3,12 +3,14 @@
 //	join.go        node 0 publishes its address (rendezvous.go); the others call it, and all learn every address
 //	daemon.go      each node builds its engine and mounts
 //	control.go     sync, unmount and status arrive through the mount itself
+//	alerts.go      node 0 prints each problem once for the whole job
 //	leave.go       all stop, then all sync, then all exit; barrier.go keeps them in step, whoever has died
 //	supervisor.go  the calls that `lexfs run` makes
 package daemon
 
 import (
 	"errors"
+	"io"
 	"os"
 	"strconv"
 	"time"
@@ -55,6 +57,16 @@ type Config struct {
 	// Run names the `lexfs run` that has started this daemon. Signals then do not stop it, and it
 	// leaves when its standard input ends.
 	Run string
+
+	// Namespace says when to mount in a user namespace: always, never, or with auto where fusermount3 cannot
+	// mount. It needs Run, since only the commands of `lexfs run` enter the namespace.
+	Namespace string
+
+	// FailFast says that `lexfs run` wants to hear of the first failure.
+	FailFast bool
+
+	// BatchLog is where Log writes, unless that is a terminal. Under Run, each problem gets a plain line there too.
+	BatchLog io.Writer
 }
 
 // Check refuses settings that no job could run with.

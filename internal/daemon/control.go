@@ -13,6 +13,7 @@ import (
 	"github.com/lexfs/lexfs/internal/control"
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/mounts"
+	"github.com/lexfs/lexfs/internal/namespace"
 	"github.com/lexfs/lexfs/internal/printable"
 	"github.com/lexfs/lexfs/internal/report"
 	"github.com/lexfs/lexfs/internal/site"
@@ -83,13 +84,18 @@ func (d *Daemon) unmount() problems {
 // serveJob registers what peers and the supervisor may ask.
 func (d *Daemon) serveJob() {
 	e := d.wire
-	methodStatus.Serve(e, func(int, none) (report.Node, error) { return d.Status(), nil })
+	methodStatus.Serve(e, func(int, none) (report.Node, error) {
+		n := d.Status()
+		n.Unfinished = d.blocks.Unfinished() // left out of Status, for which the watchdog must never wait
+		return n, nil
+	})
 	methodFailures.Serve(e, func(int, none) (problems, error) { return d.knownProblems(), nil })
 	methodReady.Serve(e, func(int, none) (Placement, error) {
 		err := d.ready.wait()
 		d.reported.Store(err != nil)
-		return Placement{Host: site.Hostname(), Name: site.NodeName(), Addr: e.Addr()}, err
+		return Placement{Host: site.Hostname(), Name: site.NodeName(), Addr: e.Addr(), NoHelper: d.noHelper}, err
 	})
+	d.serveAlerts()
 	methodSync.Serve(e, func(int, none) (problems, error) { return d.sync(), nil })
 	methodSignal.Serve(e, func(int, none) (none, error) { d.syncOnSignal(); return none{}, nil })
 	methodEnded.Serve(e, func(int, none) (bool, error) { return d.signals.end(), nil })
@@ -157,12 +163,16 @@ func Unmount(dir string) error {
 	return errors.Join(err, mounts.ClearStale(mountpoint, zerolog.Nop()))
 }
 
-// findJob takes any directory in a mount, and the one that holds the mounts of simulated nodes.
+// findJob takes any directory in a mount, and the one that holds the mounts of simulated nodes. From outside
+// a job's user namespace it takes the mount point.
 func findJob(dir string) (string, error) {
 	for _, name := range []string{dir, filepath.Join(dir, "0")} {
 		if mountpoint, ok := mounts.Containing(mounts.Resolve(name)); ok {
 			return mountpoint, nil
 		}
+	}
+	if mountpoint, ok := namespace.Find(mounts.Resolve(dir)); ok {
+		return mountpoint, nil
 	}
 	return "", notMounted(dir)
 }

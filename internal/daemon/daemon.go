@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"os"
 	"runtime"
@@ -20,6 +21,7 @@ import (
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/locks"
 	"github.com/lexfs/lexfs/internal/mounts"
+	"github.com/lexfs/lexfs/internal/namespace"
 	"github.com/lexfs/lexfs/internal/previous"
 	"github.com/lexfs/lexfs/internal/report"
 	"github.com/lexfs/lexfs/internal/site"
@@ -51,6 +53,10 @@ type Daemon struct {
 	locks      *locks.Table
 	blocks     *checkpoint.Mount
 	server     atomic.Pointer[fusefs.Server]
+	namespace  *namespace.Namespace // nil unless the mount is made there
+	noHelper   string               // why it is
+	objection  error                // why the job must not start
+	alerts     alerts
 	notifier   *site.Notifier
 
 	assembled event[none]
@@ -74,7 +80,9 @@ func New(c Config) (*Daemon, error) {
 	c.State = mounts.ForNode(cmp.Or(c.State, c.Backing), c.Node)
 	c.Backing, c.Mountpoint = mounts.ForNode(c.Backing, c.Node), mounts.Resolve(mounts.ForNode(c.Mountpoint, c.Node))
 	c.Log = c.Log.With().Int("node", c.Node).Logger()
-	return &Daemon{cfg: c, started: time.Now(), addresses: newAddressBook(c.Nodes)}, nil
+	d := &Daemon{cfg: c, started: time.Now(), addresses: newAddressBook(c.Nodes)}
+	d.startAlerts()
+	return d, nil
 }
 
 // Run joins the job, serves the mount until told to leave, and then its peers until they have left. It
@@ -111,6 +119,9 @@ func (d *Daemon) Run() error {
 		return err
 	}
 	d.notifier.Ready()
+	if c.FailFast {
+		go d.failMisfits()
+	}
 	d.progress().Str("mountpoint", c.Mountpoint).Str("backing", d.files.Path()).Msg("mounted")
 	select {
 	case <-d.leaving.done():
@@ -149,7 +160,31 @@ func (d *Daemon) prepare() (err error) {
 	if err := mounts.CheckFUSE(); err != nil {
 		return err
 	}
+	d.objection = d.chooseHowToMount()
 	d.tuneProcess()
+	return nil
+}
+
+// chooseHowToMount finds out, before anything is mounted, whether fusermount3 or a namespace can do it.
+func (d *Daemon) chooseHowToMount() (err error) {
+	c := &d.cfg
+	why := errors.New("--namespace is always")
+	if c.Namespace != "always" {
+		if why = mounts.TryHelper(c.Mountpoint); why == nil {
+			return nil
+		}
+	}
+	cannot := fmt.Sprintf("cannot mount over %s on %s: %v", c.Mountpoint, site.Hostname(), why)
+	switch {
+	case c.Run == "":
+		return fmt.Errorf("%s; choose a MOUNTPOINT on a local disk, or use `lexfs run`, which can mount in a user namespace", cannot)
+	case c.Namespace != "auto" && c.Namespace != "always":
+		return fmt.Errorf("%s; %s", cannot, mounts.Alternative())
+	}
+	if d.namespace, err = namespace.Open(c.Run); err != nil {
+		return fmt.Errorf("%s; nor in a user namespace: %w; %s", cannot, err, mounts.Alternative())
+	}
+	d.noHelper = why.Error()
 	return nil
 }
 
@@ -179,7 +214,7 @@ func (d *Daemon) assemble() (err error) {
 	background := c.Drain == "background"
 	d.node, err = shuffle.New(shuffle.Config{
 		Node: c.Node, Nodes: c.Nodes, Wire: d.wire, Backing: d.files, Journal: d.journal, Memory: c.Memory, Extent: c.Extent,
-		Background: background, Spill: c.Spill, Log: c.Log,
+		Background: background, Spill: c.Spill, Log: c.Log, OnFailure: d.onFailure,
 	})
 	if err != nil {
 		return exit.Errorf(exit.Unable, "node %d cannot start: %w", c.Node, err)
@@ -201,7 +236,7 @@ func (d *Daemon) mount() error {
 	c := &d.cfg
 	server, err := fusefs.Mount(fusefs.Config{
 		Mountpoint: c.Mountpoint, Node: d.node, Locks: d.locks, Backing: d.files, Rules: c.Rules, Blocks: d.blocks,
-		Previous: d.previous, Memory: c.Memory, AllowRoot: c.AllowRoot, Control: d.control, Log: c.Log,
+		Previous: d.previous, Memory: c.Memory, AllowRoot: c.AllowRoot, Namespace: d.namespace, Control: d.control, Log: c.Log,
 	})
 	var own problems
 	if own.addError(c.Node, err); err == nil {
@@ -234,6 +269,9 @@ func (d *Daemon) withdraw() {
 }
 
 func (d *Daemon) close() {
+	if d.namespace != nil {
+		d.namespace.Close()
+	}
 	if d.wire != nil {
 		_ = d.wire.Close() // it reports nothing
 	}
@@ -264,7 +302,7 @@ func (d *Daemon) Status() report.Node {
 	n.Addr, n.Wire, n.Shuffle = d.wire.FirstAddr(), d.wire.Stats(), d.node.Stats()
 	n.Dead, n.Failures = known.Dead, known.Failures
 	if server := d.server.Load(); server != nil {
-		n.Views, n.DoorBytes = server.Views(), server.DoorBytes()
+		n.Views, n.DoorBytes, n.Attempts = server.Views(), server.DoorBytes(), server.Attempts()
 	}
 	if d.stored.happened() {
 		n.Warnings = append(d.blocks.Warnings(), d.previous.Warnings()...)

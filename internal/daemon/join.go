@@ -53,9 +53,10 @@ func (d *Daemon) join(ctx context.Context) error {
 			defer removeProbes()
 		}
 	} else if err = d.follow(ctx, listen); err == nil {
-		if objection := d.checkProbes(ctx); objection != nil {
-			me.Objection = objection.Error()
-		}
+		d.objection = cmp.Or(d.objection, d.checkProbes(ctx))
+	}
+	if d.objection != nil {
+		me.Objection = d.objection.Error()
 	}
 	if err != nil {
 		return err

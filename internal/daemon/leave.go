@@ -35,6 +35,7 @@ func (d *Daemon) leave() problems {
 
 	d.blocks.Finish()
 	err = d.node.Finish()
+	d.flushAlerts()
 	final := d.knownProblems()
 	final.merge(own)
 	final.addError(c.Node, err)

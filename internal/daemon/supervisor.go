@@ -27,6 +27,9 @@ type Placement struct {
 	Host string // as the kernel has it
 	Name string // as the scheduler has it
 	Addr string
+
+	// NoHelper says why the mount is in a user namespace. It is empty if the mount is not.
+	NoHelper string
 }
 
 // FindJob waits until node 0 of the daemons that were started with this --job and --run has published its
@@ -79,6 +82,12 @@ func (s *Supervisor) OnDead(f func(node int)) {
 // Signal has every daemon do what it does on a signal: record the files that are open, and start a sync.
 func (s *Supervisor) Signal() {
 	askAll(s.wire, s.job.Nodes, methodSignal, none{}) // Stop reports the dead
+}
+
+// AwaitFailure returns true at the job's first failure or death, and false if the job ends without one.
+func (s *Supervisor) AwaitFailure() bool {
+	failed, err := methodAwaitFailure.Call(s.wire, 0, none{})
+	return failed || err != nil
 }
 
 // Sync makes all of the job's data durable.

@@ -41,8 +41,7 @@ func (e *exam) backing(context.Context) {
 		return
 	}
 	var fs unix.Statfs_t
-	var dir unix.Stat_t
-	if err := cmp.Or(unix.Statfs(e.Backing, &fs), unix.Stat(e.Backing, &dir), unix.Access(e.Backing, unix.R_OK|unix.X_OK)); err != nil {
+	if err := cmp.Or(unix.Statfs(e.Backing, &fs), unix.Access(e.Backing, unix.R_OK|unix.X_OK)); err != nil {
 		e.fail(fmt.Sprintf("%q: %v", e.Backing, err), "Name a directory that you can read")
 		return
 	}
@@ -61,8 +60,6 @@ func (e *exam) backing(context.Context) {
 	if err := unix.Access(e.Backing, unix.W_OK); err != nil {
 		e.readOnly = true
 		e.warn("it cannot be written: "+err.Error(), "To read from it, give lexfs run a --state and a --mountpoint that you can write")
-	} else if uid := os.Geteuid(); uid != 0 && dir.Mode&unix.S_ISVTX != 0 && int(dir.Uid) != uid {
-		e.warn("it is sticky and not yours, so fusermount3 will not mount over it", "Use a directory of your own inside it, or give --mountpoint")
 	}
 	e.leftovers()
 }

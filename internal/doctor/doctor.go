@@ -41,11 +41,12 @@ type Options struct {
 // exam is what the checks learn for the later ones.
 type exam struct {
 	Options
-	report   func(Finding)
-	check    string
-	failed   bool
-	launcher *site.Launcher // nil if the job is this machine
-	readOnly bool
+	report     func(Finding)
+	check      string
+	failed     bool
+	launcher   *site.Launcher // nil if the job is this machine
+	readOnly   bool
+	noLauncher bool // the scheduler's launcher cannot be used
 }
 
 // Run reports each finding as it is made, and returns whether lexfs can run.
@@ -60,6 +61,7 @@ func Run(ctx context.Context, o Options, report func(Finding)) bool {
 		{"launcher", e.scheduler},
 		{"Slurm", e.slurm},
 		{"backing", e.backing},
+		{"mount point", e.mountpoint},
 		{"striping", e.striping},
 		{"network", e.network},
 		{"memory", e.memory},

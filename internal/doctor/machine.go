@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/lexfs/lexfs/internal/mounts"
 	"github.com/lexfs/lexfs/internal/preload"
 	"github.com/lexfs/lexfs/internal/site"
 	"github.com/lexfs/lexfs/internal/size"
@@ -47,6 +49,26 @@ func (e *exam) fuse(context.Context) {
 		e.warn("this process has NoNewPrivs set, which disarms "+helper, "Start lexfs outside the container or sandbox, and bind its mount in")
 	default:
 		e.ok("/dev/fuse opens, and %s is setuid root", helper)
+	}
+}
+
+// mountpoint tries the helper where the job will mount, since the trial mount is made in another directory.
+func (e *exam) mountpoint(context.Context) {
+	dir := mounts.ForNode(cmp.Or(e.Mountpoint, e.Backing), 0)
+	if _, err := os.Stat(dir); err != nil || e.failed || e.Namespace == "always" || e.LocalNodes > 0 {
+		return // the trial covers these
+	}
+	if _, inUse := mounts.Containing(mounts.Resolve(dir)); inUse {
+		return
+	}
+	switch why := mounts.TryHelper(mounts.Resolve(dir)); {
+	case why == nil:
+		e.ok("%q can be mounted over", dir)
+	case e.Namespace == "never":
+		e.fail(why.Error(), "Leave out --namespace never, or "+mounts.Alternative())
+	default:
+		e.Namespace = "always"
+		e.warn(why.Error(), "lexfs run will mount in a user namespace, where setuid programs and ssh do not work. If the job needs them, "+mounts.Alternative())
 	}
 }
 

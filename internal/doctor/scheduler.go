@@ -19,6 +19,7 @@ func (e *exam) scheduler(context.Context) {
 	var err error
 	switch e.launcher, err = site.Detect(os.Getenv, e.Launcher, e.Nodes, e.CPUs); {
 	case err != nil:
+		e.noLauncher = true
 		e.warn(err.Error(), "Only this node is checked. Put that right, and run lexfs doctor as a line of the batch script")
 	case e.launcher == nil:
 		e.ok("no scheduler's job here, so lexfs run will use this machine. On a cluster, run lexfs doctor inside a job")

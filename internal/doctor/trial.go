@@ -28,8 +28,7 @@ func (e *exam) trial(ctx context.Context) {
 		return
 	}
 	where := "this node"
-	advice := "If fusermount3 refuses the mount point, give lexfs run a --mountpoint on a local filesystem; " +
-		"otherwise show this to the administrators"
+	advice := "Do as that says, or show it to the administrators"
 	if e.several() && !e.readOnly {
 		where = "every node"
 		advice = "Every node needs FUSE, this lexfs at the same path, the backing directory, and TCP to the others: " +
@@ -46,23 +45,26 @@ func (e *exam) trial(ctx context.Context) {
 	e.ok("mounted on %s, %s", where, did)
 }
 
-// tryWriting stays in a directory of its own, out of the way of running jobs. It
-// mounts there too, since fusermount3 refuses to mount over some filesystems.
+// tryWriting does what lexfs run would, but in a directory of its own, out of the way of running jobs. That
+// directory is as open to others as the backing is, since fusermount3 may count as another user there.
 func (e *exam) tryWriting(ctx context.Context) error {
-	dir, err := os.MkdirTemp(e.Backing, "lexfs-doctor-")
+	info, err := os.Stat(e.Backing)
 	if err != nil {
 		return err
 	}
-	defer os.RemoveAll(dir)
-	backing := filepath.Join(dir, "backing")
-	if err := os.Mkdir(backing, 0o700); err != nil {
+	backing, err := os.MkdirTemp(e.Backing, "lexfs-doctor-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(backing)
+	if err := os.Chmod(backing, 0o700|info.Mode()&(0o055|os.ModeSetgid)); err != nil {
 		return err
 	}
 	data := make([]byte, trialBytes)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(data)
 	plan := e.Plan
-	plan.Backing, plan.Mountpoint = backing, cmp.Or(plan.Mountpoint, filepath.Join(dir, "{node}"))
-	if err := runJob(ctx, plan, e.launcher == nil, `cat >"$0/trial"`, data); err != nil {
+	plan.Backing = backing
+	if err := runJob(ctx, plan, e.noLauncher, `cat >"$0/trial"`, data); err != nil {
 		return err
 	}
 	stored, err := os.ReadFile(filepath.Join(backing, "trial"))
@@ -95,7 +97,7 @@ func runJob(ctx context.Context, plan mountctl.Plan, alone bool, script string, 
 	job, err := mountctl.Start(ctx, plan)
 	if err == nil {
 		mount := job.Dir
-		if alone {
+		if plan.LocalNodes > 0 {
 			mount = job.Mounts[0]
 		}
 		cmd := job.Command([]string{"/bin/sh", "-c", script, mount})
@@ -115,6 +117,9 @@ func runJob(ctx context.Context, plan mountctl.Plan, alone bool, script string, 
 func complaints(log string) string {
 	var lines []string
 	for line := range strings.Lines(log) {
+		if strings.HasPrefix(line, "lexfs: error: ") {
+			continue // it repeats a JSON line
+		}
 		var entry struct{ Message, Error string }
 		if json.Unmarshal([]byte(line), &entry) == nil {
 			line = strings.Trim(entry.Message+": "+entry.Error, ": ")

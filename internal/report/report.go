@@ -10,6 +10,7 @@ import (
 	"time"
 	"unicode/utf8"
 
+	"github.com/lexfs/lexfs/internal/checkpoint/home"
 	"github.com/lexfs/lexfs/internal/wire"
 	"github.com/lexfs/lexfs/shuffle"
 )
@@ -27,12 +28,14 @@ type Node struct {
 	Wire        wire.Stats        `json:"wire"`
 	Views       int64             `json:"views"`      // installed by the interposer
 	DoorBytes   int64             `json:"door_bytes"` // written or read through the side door
+	Attempts    int64             `json:"attempts"`   // to use a file, whether or not they were refused
 	PeakRSS     int64             `json:"peak_rss"`
 	CPU         time.Duration     `json:"cpu_ns"`
 	Goroutines  int               `json:"goroutines"`
 	Descriptors int               `json:"descriptors"`
 	Failures    []shuffle.Failure `json:"failures"`
 	Warnings    []string          `json:"warnings"`
+	Unfinished  []home.Progress   `json:"unfinished"` // checkpoints that have their home here
 }
 
 // Job is the sum of its nodes, and the object that lexfs status --json prints.

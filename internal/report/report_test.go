@@ -1,6 +1,7 @@
 package report
 
 import (
+	"fmt"
 	"io"
 	"net/http"
 	"net/http/httptest"
@@ -9,6 +10,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/rs/zerolog"
+
+	"github.com/lexfs/lexfs/internal/checkpoint/partial"
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/shuffle"
 )
@@ -99,6 +103,38 @@ func TestStatus(t *testing.T) {
 		if strings.Count(out.String(), want) != 1 {
 			t.Errorf("want %q once in\n%s", want, &out)
 		}
+	}
+}
+
+func TestStatusListsLargeFilesFirst(t *testing.T) {
+	nodes := job("large", shuffle.Counters{WritesIn: 1, BytesIn: 90e6})
+	for id := range uint64(2 * statusFiles) {
+		nodes[0].Shuffle.Files = append(nodes[0].Shuffle.Files, shuffle.FileStats{ID: 100 + id, Path: fmt.Sprint("log", id), First: time.Now()})
+	}
+	var out strings.Builder
+	if Status(&out, nodes, nil); !strings.Contains(out.String(), "\n\nlarge: wrote") || !strings.Contains(out.String(), "(11 more files") {
+		t.Error(&out)
+	}
+}
+
+func TestEachProblemHasOnePlainLine(t *testing.T) {
+	var lines, plain strings.Builder
+	var seen Problems
+	log := WatchLog(zerolog.New(nil), &lines, func(p Problem) {
+		if seen.Add(p) {
+			fmt.Fprintln(&plain, p)
+		}
+	})
+	log.Info().Msg("joining")
+	for rank := range 12 {
+		log.Error().Str("file", partial.Name("j", "d/c")).Str("cause", fmt.Sprint("too long for rank ", rank)).Msg("data may be lost")
+		log.Error().Str("file", fmt.Sprint("d/c.", rank)).Msgf("too long for rank %d", rank)
+	}
+	log.Error().Str("file", "d/c").Str("cause", "another").Msg("data may be lost")
+	log.Warn().Str("file", "a\n\x1bb").Msg("odd")
+	const want = "lexfs: error: d/c: data may be lost: too long for rank 0\nlexfs: warning: a\\n\\x1bb: odd\n"
+	if plain.String() != want || strings.Count(lines.String(), "}\n") != 27 {
+		t.Errorf("got\n%s\nfrom\n%s", &plain, &lines)
 	}
 }
 

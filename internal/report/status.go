@@ -3,6 +3,7 @@ package report
 import (
 	"fmt"
 	"io"
+	"slices"
 	"text/tabwriter"
 	"time"
 
@@ -24,18 +25,23 @@ func Status(w io.Writer, now, before []Node) {
 	if len(job.Files) > 0 {
 		fmt.Fprintln(w)
 	}
-	hidden := max(0, len(job.Files)-statusFiles)
-	if hidden > 0 {
-		fmt.Fprintf(w, "(%d earlier files are in --json)\n", hidden)
-	}
-	for _, f := range job.Files[hidden:] {
+	// Large files come first, so that logs cannot crowd them out. Among each kind the newest does.
+	slices.Reverse(job.Files)
+	files := append(slices.DeleteFunc(slices.Clone(job.Files), File.small), slices.DeleteFunc(job.Files, func(f File) bool { return !f.small() })...)
+	for _, f := range files[:min(len(files), statusFiles)] {
 		if f.WritesIn+f.Reads == 0 {
 			fmt.Fprintf(w, "%s: not yet read or written\n", Printable(f.Path))
 		} else {
 			fmt.Fprintln(w, f.line())
 		}
 	}
+	if len(files) > statusFiles {
+		fmt.Fprintf(w, "(%d more files are in --json)\n", len(files)-statusFiles)
+	}
 	for _, n := range job.Peers {
+		for _, p := range n.Unfinished {
+			fmt.Fprintf(w, "%s is not yet published: %s\n", Printable(p.File), Printable(p.Waiting))
+		}
 		for _, warning := range n.Warnings {
 			fmt.Fprintf(w, "warning on node %d: %s\n", n.Node, Printable(warning))
 		}

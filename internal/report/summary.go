@@ -23,7 +23,7 @@ func Summary(w io.Writer, nodes []Node) {
 	if len(job.Missing) > 0 {
 		fmt.Fprintf(w, "lexfs: the last figures of %s are missing, so the counts here are too low\n", NodeList(job.Missing))
 	}
-	files := slices.DeleteFunc(job.Files, func(f File) bool { return max(f.BytesIn, f.BytesRead) < largeFile })
+	files := slices.DeleteFunc(job.Files, File.small)
 	for _, f := range files {
 		fmt.Fprintf(w, "lexfs: %s\nlexfs:   time in calls: %s\n", f.line(), stages(f.Counters))
 	}
@@ -39,6 +39,8 @@ func Summary(w io.Writer, nodes []Node) {
 		fmt.Fprintf(w, "lexfs: advice for %s%s: %s\n", Printable(helped[0].Path), others, r.advice(helped[0]))
 	}
 }
+
+func (f File) small() bool { return max(f.BytesIn, f.BytesRead) < largeFile }
 
 func (f *File) line() string {
 	var parts []string

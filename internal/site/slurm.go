@@ -136,3 +136,12 @@ func hasSlurm() bool {
 			return err == nil
 		})
 }
+
+// ThroughSrun reports whether this is a Slurm job of which srun starts the tasks.
+func ThroughSrun(getenv func(string) string) bool {
+	env := environment(getenv)
+	return env.inSlurm() && !env.inFlux()
+}
+
+// MPIThroughSrun are the variables that make MPI's launchers reach other nodes through srun, and never ssh.
+var MPIThroughSrun = []string{"OMPI_MCA_plm=slurm", "PRTE_MCA_plm=slurm", "HYDRA_LAUNCHER=slurm", "I_MPI_HYDRA_BOOTSTRAP=slurm"}

@@ -18,6 +18,7 @@ import (
 type Srun struct {
 	Dir    string                // the tasks' directory unless an option names another
 	Closed func(dir string) bool // whether slurmstepd is kept out of dir
+	Enter  []string              // starts a task, given its directory and its command; by default a shell does
 	Help   func() string         // the output of srun --help, which knows the site's plugins
 }
 
@@ -46,7 +47,9 @@ func (s Srun) Rewrite(args []string) ([]string, error) {
 		return nil, exit.Errorf(exit.Usage, "cannot tell whether srun's %s takes a value: write %[1]s=VALUE, or put it before another option", unclear)
 	}
 	for _, option := range []string{"multi-prog", "bcast"} {
-		if _, ok := given[option]; ok {
+		if _, ok := given[option]; ok && s.Enter != nil {
+			return nil, exit.Errorf(exit.Unable, "--%s tasks cannot enter the user namespace that has the mount: leave that option out, or give lexfs run a --mountpoint on a local disk", option)
+		} else if ok {
 			return nil, exit.Errorf(exit.Unable, "Slurm cannot start --%s tasks in %s, which is in the mount: give srun a --chdir outside it", option, dir)
 		}
 	}
@@ -54,8 +57,11 @@ func (s Srun) Rewrite(args []string) ([]string, error) {
 	if n > 0 && args[n-1] == "--" {
 		options = args[:n-1]
 	}
-	return slices.Concat([]string{"--job-name=" + filepath.Base(command[0])}, options,
-		[]string{"--chdir=/", "/bin/sh", "-c", `cd "$0" && exec "$@"`, dir}, command), nil
+	enter := s.Enter
+	if enter == nil {
+		enter = []string{"/bin/sh", "-c", `cd "$0" && exec "$@"`}
+	}
+	return slices.Concat([]string{"--job-name=" + filepath.Base(command[0])}, options, []string{"--chdir=/"}, enter, []string{dir}, command), nil
 }
 
 // options counts the arguments before the command, and gives the options by their long names.

@@ -163,6 +163,25 @@ func TestAnErrorThatNoCallReturnsFailsTheRun(t *testing.T) {
 	wantExit(t, run.Wait(), 1, "\n  late: ", "quota")
 }
 
+func TestFailFastEndsTheCommandAtALostFile(t *testing.T) {
+	t.Parallel()
+	backing := newFlaky(t)
+	r, run := runRank(t, backing.mount, 3, "--fail-fast")
+	f := r.open("$LEXFS_DIR/2/lost")
+	backing.set(func(op, name string) syscall.Errno {
+		if op == "write" && name == "lost" {
+			return unix.ENOSPC
+		}
+		return 0
+	})
+	_, _ = f.write(1, 0, span), f.sync() // the rank ignores errors, and would wait for orders for ever
+	result := run.Wait()
+	wantExit(t, result, 1, "as --fail-fast asks", "\n  lost: ")
+	if n := strings.Count(result.Stderr, "\nlexfs: error: lost: "); n != 1 {
+		t.Errorf("the file has %d plain lines", n)
+	}
+}
+
 func TestShortWritesAreCompleted(t *testing.T) {
 	t.Parallel()
 	backing := newFlaky(t)

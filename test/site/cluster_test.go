@@ -132,7 +132,8 @@ func (b *batch) ends(t *testing.T, state string) {
 	jobtest.Eventually(t, "the end of job "+b.id, func() bool {
 		time.Sleep(200 * time.Millisecond)
 		got = strings.TrimSpace(b.run(t, "squeue", "--noheader", "--states=all", "--format=%T", "--jobs="+b.id))
-		return !slices.Contains([]string{"PENDING", "CONFIGURING", "RUNNING", "SIGNALING", "COMPLETING"}, got)
+		got = strings.Join(slices.Compact(strings.Fields(got)), " ") // a heterogeneous job has a line for each component
+		return !strings.Contains(got, "ING")                         // PENDING, RUNNING, COMPLETING and the like
 	})
 	if got != state || strings.Contains(b.log(), "DATA RACE") {
 		t.Errorf("the job ended %s, want %s and no data race", got, state)

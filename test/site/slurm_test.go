@@ -31,6 +31,13 @@ while :; do sleep 0.2 || true; done
 
 	t.Run("checkpoint and restart", func(t *testing.T) { testCheckpoint(t, c) })
 	t.Run("tasks start in the mount", func(t *testing.T) { testInside(t, c) })
+	t.Run("a heterogeneous job", func(t *testing.T) {
+		b := c.prepare(t, "heterogeneous")
+		b.submit(t, `lexfs run out -- srun --het-group=0,1 sh -c 'stat -f -c %T out >out/$(hostname)'`, "--nodes=1", "--nodelist=n1", ":", "--nodes=1", "--nodelist=n2")
+		b.ends(t, "COMPLETED")
+		mentions(t, string(read(t, b.out+"/n1")), "fuse")
+		mentions(t, string(read(t, b.out+"/n2")), "fuse")
+	})
 	t.Run("cancelled", func(t *testing.T) { testCancel(t, c) })
 	t.Run("prolog and epilog", func(t *testing.T) { testProlog(t, c) })
 	t.Run("the epilog clears dead mounts", func(t *testing.T) {
@@ -48,6 +55,7 @@ lexfs sync out`, "--comment=lexfs:out")
 		holds(t, filepath.Join(warned.out, "field.lat"), array)
 	})
 	t.Run("time limit", func(t *testing.T) { late.wasStopped(t, "TIMEOUT", data) })
+	t.Run("no fusermount3", func(t *testing.T) { testNoHelper(t, c) })
 }
 
 // array writes a rule, and the four blocks of a 2 by 2 grid. It returns the global array.

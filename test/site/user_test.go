@@ -18,7 +18,7 @@ func newHome(t *testing.T) home {
 	t.Helper()
 	jobtest.NeedRoot(t)
 	jobtest.NeedFUSE(t)
-	jobtest.Need(t, "unshare", "ip", "setpriv", "fusermount3")
+	jobtest.Need(t, "unshare", "ip", "setpriv", "fusermount3", "nsenter", "pgrep")
 	h := home{publicDir(t)}
 	write(t, filepath.Join(h.dir, "lexfs"), read(t, jobtest.Binary(t)), 0o755)
 	must(t, os.Mkdir(filepath.Join(h.dir, "out"), 0o755))
@@ -26,15 +26,16 @@ func newHome(t *testing.T) home {
 	return h
 }
 
-// shell runs script as nobody, on a private machine whose /dev/fuse has that mode.
-func (h home) shell(t *testing.T, mode, script string) jobtest.Result {
+// shell runs script as nobody, on a private machine on which root has run setup.
+func (h home) shell(t *testing.T, setup, script string) jobtest.Result {
 	t.Helper()
 	cmd := command(h.dir, "unshare", "--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child", "sh", "-ec", `
 ip link set lo up
 mount -t tmpfs tmpfs /run
-mknod -m "$0" /run/fuse c 10 229
+mknod -m 666 /run/fuse c 10 229
 mount --bind /run/fuse /dev/fuse
-setpriv --reuid=nobody --regid="$(id -g nobody)" --clear-groups sh -ec "$1"`, mode, script)
+eval "$0"
+setpriv --reuid=nobody --regid="$(id -g nobody)" --clear-groups sh -ec "$1"`, setup, script)
 	cmd.Env = append(cmd.Env, "PATH="+h.dir+":/usr/sbin:/usr/bin:/sbin:/bin", "HOME="+h.dir, "TMPDIR="+h.dir, "LEXFS_MEMORY=64M")
 	return jobtest.Spawn(t, cmd).Wait()
 }
@@ -43,7 +44,7 @@ func TestOrdinaryUser(t *testing.T) {
 	t.Parallel()
 	h := newHome(t)
 	data := seed(t, h.dir, 9<<20)
-	r := h.shell(t, "666", `
+	r := h.shell(t, "", `
 lexfs doctor out
 lexfs run out -- sh -c 'cp input out/one && lexfs sync out && grep lexfs /proc/self/mounts'
 lexfs run out --local-nodes 2 -- sh -c 'cp input $LEXFS_DIR/0/two && cmp input $LEXFS_DIR/1/two'
@@ -78,19 +79,19 @@ func TestDoctor(t *testing.T) {
 	t.Parallel()
 	h := newHome(t)
 	for name, c := range map[string]struct {
-		mode, script string
-		code         int
-		want         []string
+		setup, script string
+		code          int
+		want          []string
 	}{
-		"warnings alone":     {"666", "", exit.OK, []string{"other nodes cannot reach", "found it whole"}},
-		"no access to FUSE":  {"600", "", exit.Unable, []string{"mode 0666", "not tried"}},
-		"a disarmed helper":  {"666", "exec setpriv --no-new-privs ", exit.Unable, []string{"NoNewPrivs", "on this node"}},
-		"a read-only input":  {"666", "trap 'chmod u+w out' EXIT; chmod a-w out; ", exit.OK, []string{"--state", "listed the directory"}},
-		"a missing launcher": {"666", "FLUX_URI=local:///absent ", exit.OK, []string{"flux is not on the PATH", "mounted on this node"}},
-		"a broken launcher":  {"666", `lexfs() { command lexfs "$@" --launcher false; }; `, exit.Unable, []string{"on every node", "--launcher"}},
+		"warnings alone":     {"", "", exit.OK, []string{"other nodes cannot reach", "found it whole"}},
+		"no access to FUSE":  {"chmod 600 /dev/fuse", "", exit.Unable, []string{"mode 0666", "not tried"}},
+		"a disarmed helper":  {"", "exec setpriv --no-new-privs ", exit.OK, []string{"NoNewPrivs", "in a user namespace", "found it whole"}},
+		"a read-only input":  {"", "trap 'chmod u+w out' EXIT; chmod a-w out; ", exit.OK, []string{"--state", "listed the directory"}},
+		"a missing launcher": {"", "FLUX_URI=local:///absent ", exit.OK, []string{"flux is not on the PATH", "mounted on this node"}},
+		"a broken launcher":  {"", `lexfs() { command lexfs "$@" --launcher false; }; `, exit.Unable, []string{"on every node", "--launcher"}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			r := h.shell(t, c.mode, c.script+"lexfs doctor --json out")
+			r := h.shell(t, c.setup, c.script+"lexfs doctor --json out")
 			var result struct {
 				OK       bool
 				Findings []struct{ Level, Found, Advice string }
@@ -110,7 +111,7 @@ func TestDoctor(t *testing.T) {
 		})
 	}
 	for _, backing := range []string{"absent", "lexfs"} {
-		if r := h.shell(t, "666", "lexfs doctor "+backing); r.Code != exit.Usage || !strings.Contains(r.Stderr, "name the directory") {
+		if r := h.shell(t, "", "lexfs doctor "+backing); r.Code != exit.Usage || !strings.Contains(r.Stderr, "name the directory") {
 			t.Errorf("%s: status %d: %s", backing, r.Code, r.Stderr)
 		}
 	}

@@ -242,7 +242,7 @@ func (h *Home) Unfinished() (all []Progress) {
 	h.each(".", func(c *checkpoint) {
 		for _, g := range c.generations {
 			if g.state == filling && g.begun && len(all) < maxListed {
-				all = append(all, Progress{c.file, g.faults(c.array)})
+				all = append(all, Progress{c.file, g.faults(c.array), g.short > 0 && g.short+g.complete == c.array.Ranks()})
 			}
 		}
 	})

@@ -161,4 +161,5 @@ type HeaderRequest struct {
 type Progress struct {
 	File    string `json:"file"`
 	Waiting string `json:"waiting"` // the ranks that it waits for, and why
+	Closed  bool   `json:"closed"`  // every rank has written its block and closed it
 }
