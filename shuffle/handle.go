@@ -139,10 +139,10 @@ func (h *Handle) Allocate(mode uint32, off, n int64) error {
 }
 
 // Interrupt records that the handle's writer was killed.
-func (h *Handle) Interrupt() { _ = h.file.interrupt() } // an error has failed the file instead
+func (h *Handle) Interrupt() { _ = h.file.interrupt(true) } // an error has failed the file instead
 
-func (f *file) interrupt() error {
-	if _, err := askHome(f, proto.Interrupt, none{}); err != nil && !errors.Is(err, unix.EIDRM) {
+func (f *file) interrupt(stopped bool) error {
+	if _, err := askHome(f, proto.Interrupt, stopped); err != nil && !errors.Is(err, unix.EIDRM) {
 		return f.failAndWait(err)
 	}
 	return nil

@@ -251,7 +251,7 @@ func (j *journal) End(id uint64) error { return j.do(func() { delete(j.inFlight,
 func (j *journal) Fail(_ uint64, path string, _ uint64, _ string) error {
 	return j.do(func() { j.failed = append(j.failed, path) })
 }
-func (j *journal) Interrupt(_ uint64, path string, _ uint64) error {
+func (j *journal) Interrupt(_ uint64, path string, _ uint64, _ bool) error {
 	return j.do(func() { j.interrupted = append(j.interrupted, path) })
 }
 func (j *journal) Damaged(uint64) bool  { return false }

@@ -87,7 +87,7 @@ func (n *Node) MarkInterrupted() error {
 		if len(handles) == 0 {
 			return nil
 		}
-		return f.interrupt()
+		return f.interrupt(n.stage.Load() != running)
 	})
 }
 

@@ -122,12 +122,12 @@ func New(cfg Config) (*Node, error) {
 
 type noJournal struct{}
 
-func (noJournal) Begin(uint64, string, uint64) error        { return nil }
-func (noJournal) End(uint64) error                          { return nil }
-func (noJournal) Fail(uint64, string, uint64, string) error { return nil }
-func (noJournal) Interrupt(uint64, string, uint64) error    { return nil }
-func (noJournal) Damaged(uint64) bool                       { return false }
-func (noJournal) Emptied(uint64) error                      { return nil }
+func (noJournal) Begin(uint64, string, uint64) error           { return nil }
+func (noJournal) End(uint64) error                             { return nil }
+func (noJournal) Fail(uint64, string, uint64, string) error    { return nil }
+func (noJournal) Interrupt(uint64, string, uint64, bool) error { return nil }
+func (noJournal) Damaged(uint64) bool                          { return false }
+func (noJournal) Emptied(uint64) error                         { return nil }
 
 // Close frees the node's memory and descriptors. What Finish has not stored is lost. Close the wire
 // first, so that nothing waits for a peer.

@@ -60,7 +60,7 @@ func (n *Node) serveHome() {
 	serveRecord(n, proto.BeginAppend, func(r record, _ int, _ none) (int64, error) { return r.BeginAppend() })
 	serveRecord(n, proto.EndAppend, func(r record, _ int, _ none) (none, error) { return none{}, r.EndAppend() })
 	serveRecord(n, proto.Fail, func(r record, _ int, cause proto.Fault) (none, error) { _ = r.Fail(&cause); return none{}, nil })
-	serveRecord(n, proto.Interrupt, func(r record, _ int, _ none) (none, error) { return none{}, r.Interrupt() })
+	serveRecord(n, proto.Interrupt, func(r record, _ int, stopped bool) (none, error) { return none{}, r.Interrupt(stopped) })
 	serveRecord(n, proto.Retire, func(r record, _ int, _ none) (none, error) { r.Retire(); return none{}, nil })
 }
 

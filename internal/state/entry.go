@@ -79,13 +79,16 @@ func (l ledger) apply(e entry) bool {
 	case verbFail:
 		return put(l.failed, e)
 	case verbInterrupt:
+		if old := l.interrupted[e.id]; e.cause == "" {
+			e.cause = old.cause // a later signal must not make it forgivable
+		}
 		return put(l.interrupted, e)
 	case verbEnd:
 		delete(l.inFlight, e.id)
 	case verbEmpty:
 		maps.DeleteFunc(l.interrupted, func(_ uint64, old entry) bool { return old.ino == e.ino })
 	case verbForgive:
-		clear(l.interrupted)
+		maps.DeleteFunc(l.interrupted, func(_ uint64, old entry) bool { return old.cause == "" })
 	}
 	return l.len() != before
 }

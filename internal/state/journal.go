@@ -114,12 +114,17 @@ func (j *Journal) Fail(id uint64, name string, ino uint64, cause string) error {
 	return j.record(e, true)
 }
 
-// Interrupt records that a file's writer may not have finished it.
-func (j *Journal) Interrupt(id uint64, name string, ino uint64) error {
-	return j.record(j.about(verbInterrupt, id, name, ino), true)
+// Interrupt records that a file's writer may not have finished it. Either it is known to have been stopped,
+// or it only had the file open when a signal came.
+func (j *Journal) Interrupt(id uint64, name string, ino uint64, stopped bool) error {
+	e := j.about(verbInterrupt, id, name, ino)
+	if stopped {
+		e.cause = "its writer was stopped"
+	}
+	return j.record(e, true)
 }
 
-// Forgive withdraws every Interrupt so far: the application has outlived its signal and ended well.
+// Forgive withdraws what was recorded only for a signal: the application has outlived that and ended well.
 func (j *Journal) Forgive() error { return j.record(entry{verb: verbForgive}, false) }
 
 // Emptied withdraws what was recorded of the contents that a file had before it was truncated to nothing.

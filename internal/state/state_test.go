@@ -112,7 +112,7 @@ func TestRecordsFollowTheFile(t *testing.T) {
 	for id, name := range []string{"synced", odd, "failed", "cut", "moved", "replaced"} {
 		must(t, b.Begin(uint64(id), name, b.create(name)))
 	}
-	must(t, b.End(0), b.Fail(2, "failed", b.create("failed"), "no space"), b.Interrupt(3, "cut", b.create("cut")), b.End(3))
+	must(t, b.End(0), b.Fail(2, "failed", b.create("failed"), "no space"), b.Interrupt(3, "cut", b.create("cut"), false), b.End(3))
 	must(t, os.Rename(b.dir+"/moved", b.dir+"/elsewhere"), os.Remove(b.dir+"/replaced"))
 	time.Sleep(20 * time.Millisecond) // birth times move in ticks
 	b.create("replaced")

@@ -148,6 +148,29 @@ func TestRunServesOnAfterASignal(t *testing.T) {
 	}
 }
 
+// The script's success excuses the file that was merely open at the signal, and not one whose writer was killed.
+func TestASignalDoesNotExcuseAKilledRank(t *testing.T) {
+	t.Parallel()
+	backing := t.TempDir()
+	script, run := runRank(t, backing, 2)
+	open := script.open("$LEXFS_DIR/0/open")
+	must(t, open.write(1, 0, span), script.try(Order{Op: "trap"}))
+	kill := func(name string) {
+		victim := newRank(t)
+		must(t, victim.open(script.dir+"/1/"+name).write(2, 0, span), syscall.Kill(victim.pid, syscall.SIGKILL))
+		jobtest.Eventually(t, "the record of "+name, func() bool { return suspects(t, backing)[name] == "interrupted" })
+	}
+	must(t, script.open("$LEXFS_DIR/0/shared").write(2, 0, span))
+	kill("shared") // which the signal then finds open
+	run.Signal(syscall.SIGUSR1)
+	must(t, script.try(Order{Op: "signal"}))
+	jobtest.Eventually(t, "the signal's record", func() bool { return suspects(t, backing)["open"] == "interrupted" })
+	kill("later")
+	script.exit(0)
+	wantExit(t, run.Wait(), 0)
+	wantSuspects(t, backing, map[string]string{"shared": "interrupted", "later": "interrupted"})
+}
+
 func TestASignalThatKillsTheCommand(t *testing.T) {
 	t.Parallel()
 	backing := t.TempDir()

@@ -93,7 +93,7 @@ func TestRecordsAreFoundFromAboveAndBelow(t *testing.T) {
 	j.write("renamed", "x")
 	must(t, os.Rename(j.path("renamed"), j.path("a/new\xff")))
 	stopped, failed := j.write("stopped", "x"), j.write("failed", "x")
-	must(t, errors.Join(j.Interrupt(stopped, "stopped", stopped), j.End(stopped), j.Fail(failed, "failed", failed, "no space left")))
+	must(t, errors.Join(j.Interrupt(stopped, "stopped", stopped, true), j.End(stopped), j.Fail(failed, "failed", failed, "no space left")))
 	want := map[string]Status{"synced": Unverified, "a/b/flying": Incomplete, "a/new\xff": Incomplete, "stopped": Interrupted, "failed": Incomplete}
 
 	files := j.expect(Options{}, "..", want)

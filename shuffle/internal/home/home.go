@@ -52,8 +52,8 @@ type Journal interface {
 	// End says that the file's writers have closed it, and that all they wrote is durable.
 	End(id uint64) error
 	Fail(id uint64, path string, ino uint64, cause string) error
-	// Interrupt says that a writer was stopped before it closed the file.
-	Interrupt(id uint64, path string, ino uint64) error
+	// Interrupt says that a writer was stopped before it closed the file, or only that a signal may stop it.
+	Interrupt(id uint64, path string, ino uint64, stopped bool) error
 	// Emptied says that nothing is left of the file's earlier contents.
 	Emptied(ino uint64) error
 	// Damaged reports whether a file is recorded as failed or interrupted, or was left in flight by an older job.

@@ -121,11 +121,11 @@ func (w *world) Alter(node int, c proto.Change) (proto.Measure, error) {
 
 type journal struct{ *world }
 
-func (j journal) Begin(uint64, string, uint64) error        { return j.did("journal begin") }
-func (j journal) End(uint64) error                          { return j.did("journal end") }
-func (j journal) Fail(uint64, string, uint64, string) error { return j.did("journal fail") }
-func (j journal) Interrupt(uint64, string, uint64) error    { return j.did("journal interrupt") }
-func (j journal) Emptied(uint64) error                      { return j.did("journal emptied") }
+func (j journal) Begin(uint64, string, uint64) error           { return j.did("journal begin") }
+func (j journal) End(uint64) error                             { return j.did("journal end") }
+func (j journal) Fail(uint64, string, uint64, string) error    { return j.did("journal fail") }
+func (j journal) Interrupt(uint64, string, uint64, bool) error { return j.did("journal interrupt") }
+func (j journal) Emptied(uint64) error                         { return j.did("journal emptied") }
 
 func (w *world) open(node int, writes bool) (*Record, proto.Info) {
 	w.Helper()

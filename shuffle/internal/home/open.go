@@ -258,7 +258,7 @@ func (r *Record) memberDied(node int, cause *proto.Fault) {
 	if lost {
 		_ = r.Fail(cause)
 	} else if interrupted {
-		if err := r.Interrupt(); err != nil {
+		if err := r.Interrupt(true); err != nil {
 			_ = r.Fail(err)
 		}
 	}

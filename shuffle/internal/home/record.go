@@ -253,8 +253,8 @@ func (r *Record) journal() (err error) {
 	return r.err()
 }
 
-// Interrupt records that a writer was stopped, if the job has changed the file.
-func (r *Record) Interrupt() error {
+// Interrupt records that a writer was stopped or signalled, if the job has changed the file.
+func (r *Record) Interrupt(stopped bool) error {
 	r.journaling.Lock()
 	defer r.journaling.Unlock()
 	r.mu.Lock()
@@ -263,5 +263,5 @@ func (r *Record) Interrupt() error {
 	if !changed {
 		return nil
 	}
-	return r.home.cfg.Journal.Interrupt(uint64(r.id), path, r.ino)
+	return r.home.cfg.Journal.Interrupt(uint64(r.id), path, r.ino, stopped)
 }

@@ -43,7 +43,7 @@ var (
 	BeginAppend = about[None, int64]("BeginAppend")
 	EndAppend   = about[None, None]("EndAppend")
 	Fail        = about[Fault, None]("Fail")
-	Interrupt   = about[None, None]("Interrupt")
+	Interrupt   = about[bool, None]("Interrupt")
 	Retire      = about[None, None]("Retire")
 )
 
