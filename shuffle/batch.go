@@ -8,6 +8,7 @@ import (
 
 	"github.com/lexfs/lexfs/layout"
 	"github.com/lexfs/lexfs/shuffle/internal/proto"
+	"github.com/lexfs/lexfs/shuffle/internal/transfer"
 )
 
 const (
@@ -54,24 +55,24 @@ func (d delivery) wait() {
 }
 
 // add copies a write into a batch, if it may wait there: because it is to a block, or lies in a claim.
-func (o *outbox) add(t *transfer, v *layout.View, packed int64, p []byte) bool {
+func (o *outbox) add(t *transfer.Transfer, v *layout.View, packed int64, p []byte) bool {
 	h, f := o.handle, o.handle.file
-	size := min(smallBatch, f.node.shares.chunk)
+	size := min(smallBatch, f.node.shares.Chunk)
 	if h.synced || f.node.cfg.Nodes == 1 || f.Info().Exclusive || !h.blocks && (v != layout.Identity || len(p) > size/4) {
 		return false
 	}
 	if len(p) > size/4 {
 		// A large write is worth a copy only to overlap its transfer with the next one.
-		if size = max(size, len(p)); size > f.node.shares.chunk || !f.hasIdleProcessors() {
+		if size = max(size, len(p)); size > f.node.shares.Chunk || !f.hasIdleProcessors() {
 			return false
 		}
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if !h.blocks && !o.claimed(packed, int64(len(p))) || chunkOf(v, packed, len(p)) < len(p) {
+	if !h.blocks && !o.claimed(packed, int64(len(p))) || transfer.Fit(v, packed, len(p)) < len(p) {
 		return false
 	}
-	fragments, strides := t.cutter.Cut(v, packed, int64(len(p)), f.extent), 0
+	fragments, strides := t.Cut(v, packed, len(p)), 0
 	for i := range fragments {
 		strides += len(fragments[i].Runs)
 	}
@@ -101,10 +102,10 @@ var processors = runtime.NumCPU()
 // start begins a batch. If there is no memory for one, this handle's own may give some back.
 func (o *outbox) start(size int) bool {
 	f := o.handle.file
-	chunk := f.node.batches.take(size)
+	chunk := f.node.batches.Take(size)
 	if chunk == nil {
 		o.inFlight[0].wait()
-		if chunk = f.node.batches.take(size); chunk == nil {
+		if chunk = f.node.batches.Take(size); chunk == nil {
 			return false
 		}
 	}
@@ -172,13 +173,12 @@ func (o *outbox) sendLocked() delivery {
 	copy(o.inFlight[1:], o.inFlight[:])
 	o.filling, o.inFlight[0], o.sentTo = nil, done, max(o.sentTo, b.hi)
 	go func() { // Release waits for it
-		f, t := h.file, newTransfer()
-		t.deal(h, proto.Batched, b.fragments, *b.chunk)
-		if err := t.run((*share).write); err != nil {
+		f, t := h.file, h.newTransfer()
+		if err := t.Write(proto.Batched, b.fragments, *b.chunk); err != nil {
 			_ = f.Fail(err) // the next call returns it
 		}
-		t.done()
-		f.node.batches.give(b.chunk)
+		t.Done()
+		f.node.batches.Give(b.chunk)
 		batches.Put(b)
 		previous.wait()
 		o.pending.Add(-1)

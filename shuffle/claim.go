@@ -1,12 +1,12 @@
 package shuffle
 
 import (
-	"errors"
 	"slices"
 
 	"github.com/lexfs/lexfs/internal/parallel"
 	"github.com/lexfs/lexfs/layout"
 	"github.com/lexfs/lexfs/shuffle/internal/proto"
+	"github.com/lexfs/lexfs/shuffle/internal/transfer"
 )
 
 // A handle whose small writes follow a pattern claims the bytes that it expects to write next. Their
@@ -129,31 +129,19 @@ func (o *outbox) startWork(wanted *claim) {
 	}()
 }
 
-var errNotGranted = errors.New("the claim was not granted")
-
 // requestClaim reports whether every owner has granted its part of a claim.
-func (h *Handle) requestClaim(c *claim) bool {
+func (h *Handle) requestClaim(c *claim) (granted bool) {
 	f := h.file
 	if !f.gate.TryRLock() { // a claim may bring in a new owner, which a truncate must not miss
 		return false
 	}
 	defer f.gate.RUnlock()
-	t := newTransfer()
-	defer t.done()
-	if n := c.to - c.from; chunkOf(c.view, c.from, int(n)) < int(n) {
-		return false
+	t := h.newTransfer()
+	defer t.Done()
+	if n := int(c.to - c.from); transfer.Fit(c.view, c.from, n) == n {
+		c.owners, granted = t.Claim(c.serial, t.Cut(c.view, c.from, n))
 	}
-	t.deal(h, 0, t.cutter.Cut(c.view, c.from, c.to-c.from, f.extent), nil)
-	for _, s := range t.shares {
-		c.owners = append(c.owners, s.owner)
-	}
-	return nil == t.run(func(s *share) error {
-		granted, err := proto.Claim.Call(f.node.cfg.Wire, s.owner, proto.ClaimRequest{Serial: c.serial, Message: s.encode(0, s.Fragments)})
-		if err == nil && !granted {
-			return errNotGranted
-		}
-		return err
-	})
+	return granted
 }
 
 // Recall has a node give up a claim that it holds on this owner's extents.

@@ -1,7 +1,6 @@
 package shuffle
 
 import (
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -12,6 +11,7 @@ import (
 	"github.com/lexfs/lexfs/shuffle/internal/owner"
 	"github.com/lexfs/lexfs/shuffle/internal/proto"
 	"github.com/lexfs/lexfs/shuffle/internal/storage"
+	"github.com/lexfs/lexfs/shuffle/internal/transfer"
 )
 
 // writeState is the member's state as this node knows it. The home's may lag behind.
@@ -38,16 +38,14 @@ type file struct {
 	extent  int64
 	owned   *owner.File
 	storage *storage.File
+	route   *transfer.Route
 	meter   meter.Meter
 
 	latest    atomic.Pointer[proto.Info]
 	fault     atomic.Pointer[proto.Fault]
-	size      atomic.Int64    // the file is at least this long
-	writtenTo []atomic.Uint32 // a bit for each owner, since this node was last activated
-	batches   atomic.Int32    // filling, or on their way
-	sent      atomic.Int64    // bytes written to other nodes
+	size      atomic.Int64 // the file is at least this long
+	batches   atomic.Int32 // filling, or on their way
 	attached  atomic.Int32
-	crowded   atomic.Bool   // an owner is short of memory, so writes ask for room first
 	freshAt   atomic.Uint64 // the version for which this node's own descriptor last dropped its cache
 	forgotten atomic.Bool
 
@@ -104,9 +102,9 @@ func (n *Node) learn(i proto.Info) (*file, error) {
 	n.mu.Lock()
 	f := n.files[i.ID]
 	if f == nil {
-		f = &file{node: n, id: i.ID, extent: i.Placement.Extent, handles: map[*Handle]struct{}{}, writtenTo: make([]atomic.Uint32, (n.cfg.Nodes+31)/32)}
+		f = &file{node: n, id: i.ID, extent: i.Placement.Extent, handles: map[*Handle]struct{}{}}
 		f.latest.Store(&i)
-		f.storage = n.storage.NewFile(f)
+		f.storage, f.route = n.storage.NewFile(f), n.sender.NewRoute(f.Info, &f.meter)
 		f.owned = n.owner.NewFile(f, f.storage, &f.meter)
 		n.files[i.ID], n.byInode[i.Ino] = f, f
 	}
@@ -181,25 +179,11 @@ func (n *Node) alter(_ int, c proto.Change) (proto.Measure, error) {
 	return d.Alter(c)
 }
 
-// noteWrittenTo follows each write that an owner has taken, so that drains need ask only those owners.
-func (f *file) noteWrittenTo(owner int) {
-	if word, bit := &f.writtenTo[owner/32], uint32(1)<<(owner%32); word.Load()&bit == 0 {
-		word.Or(bit)
-	}
-}
-
 // progress is what this node reports to the home. It needs f.mu.
 func (f *file) progress(idle bool) proto.Progress {
-	p := proto.Progress{Epoch: f.Info().Epoch, Size: f.size.Load(), Activation: f.activation, Idle: idle}
+	p := proto.Progress{Epoch: f.Info().Epoch, Size: f.size.Load(), Activation: f.activation, Idle: idle, Owners: f.route.WrittenTo()}
 	if f.state != reading {
 		p.Modified = f.modified.UnixNano()
-	}
-	for i := range f.writtenTo {
-		w := f.writtenTo[i].Load()
-		p.Owners = append(p.Owners, byte(w), byte(w>>8), byte(w>>16), byte(w>>24))
-	}
-	if !slices.ContainsFunc(p.Owners, func(b byte) bool { return b != 0 }) {
-		p.Owners = nil
 	}
 	return p
 }

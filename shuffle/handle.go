@@ -11,6 +11,7 @@ import (
 	"github.com/lexfs/lexfs/internal/backing"
 	"github.com/lexfs/lexfs/internal/parallel"
 	"github.com/lexfs/lexfs/shuffle/internal/proto"
+	"github.com/lexfs/lexfs/shuffle/internal/transfer"
 )
 
 // handleState is how far a handle has got with writing.
@@ -42,6 +43,8 @@ type Handle struct {
 	lastWrite  time.Time
 	pause      time.Duration // the longest from the end of one unclosed write to the end of the next
 }
+
+func (h *Handle) newTransfer() *transfer.Transfer { return h.file.route.Begin(h.id) }
 
 // Ino returns the backing file's inode number.
 func (h *Handle) Ino() uint64 { return h.file.Info().Ino }
@@ -134,7 +137,7 @@ func (h *Handle) Allocate(mode uint32, off, n int64) error {
 	}
 	parallel.Raise(&f.size, off+n)
 	f.storage.Changed()
-	f.noteWrittenTo(f.node.cfg.Node)
+	f.route.NoteWrittenTo(f.node.cfg.Node)
 	return nil
 }
 

@@ -7,7 +7,7 @@
 // internal/storage reaches the backing file.
 //
 // The life of a write is in write.go: the handle enters the file's gate and, the first time, has the home
-// activate this node. The write is cut into fragments, and each owner is sent its share (transfer.go).
+// activate this node. The write is cut into fragments, and each owner is sent its share (internal/transfer).
 // A write that nobody else can see too early waits in a batch instead (batch.go, claim.go). The owner
 // reads the bytes from the connection into its extents, and flushes each when it is full. The last
 // close has the home drain the rest (close.go).
@@ -33,11 +33,13 @@ import (
 	"github.com/lexfs/lexfs/internal/counters"
 	"github.com/lexfs/lexfs/internal/parallel"
 	"github.com/lexfs/lexfs/internal/wire"
+	"github.com/lexfs/lexfs/shuffle/internal/budget"
 	"github.com/lexfs/lexfs/shuffle/internal/home"
 	"github.com/lexfs/lexfs/shuffle/internal/owner"
 	"github.com/lexfs/lexfs/shuffle/internal/proto"
 	"github.com/lexfs/lexfs/shuffle/internal/spill"
 	"github.com/lexfs/lexfs/shuffle/internal/storage"
+	"github.com/lexfs/lexfs/shuffle/internal/transfer"
 )
 
 // Config describes one node of a job.
@@ -54,22 +56,28 @@ type Config struct {
 	OnFailure func(counters.Failure)
 }
 
+// ReceiveShare returns how much of the budget is the wire's, for its scratch buffers.
+func ReceiveShare(memory int64) int64 { return budget.Receive(memory) }
+
+// CheckBudget refuses a memory budget and an extent size that cannot work together.
+func CheckBudget(memory, extent int64) error { return budget.Check(memory, extent) }
+
 // Node is one daemon's share of the job's files. It is safe for concurrent use.
 type Node struct {
 	cfg     Config
-	shares  shares
+	shares  budget.Shares
 	home    *home.Home
 	owner   *owner.Owner
 	storage *storage.Table
+	sender  *transfer.Sender
 	spill   *spill.File
 	tasks   parallel.Tasks
-	batches *stock // for writes on their way out
-	windows *stock // for reads fetched ahead
+	batches *budget.Stock // for writes on their way out
+	windows *budget.Stock // for reads fetched ahead
 
 	stage      atomic.Int32
 	inUse      atomic.Int64                   // files with a handle
 	serials    atomic.Uint64                  // for handles, claims and readings of clocks
-	sentTo     []atomic.Int64                 // bytes, by node
 	heard      []atomic.Pointer[clockReading] // by node
 	attaching  coalesce.Group[proto.ID, *file]
 	askers     askers
@@ -94,10 +102,10 @@ func New(cfg Config) (*Node, error) {
 	if cfg.Journal == nil {
 		cfg.Journal = noJournal{}
 	}
-	s := divide(cfg.Memory)
+	s := budget.Divide(cfg.Memory)
 	n := &Node{
-		cfg: cfg, shares: s, storage: storage.NewTable(cfg.Backing, cfg.Wire), batches: newStock(s.batches), windows: newStock(s.batches),
-		sentTo: make([]atomic.Int64, cfg.Nodes), heard: make([]atomic.Pointer[clockReading], cfg.Nodes),
+		cfg: cfg, shares: s, storage: storage.NewTable(cfg.Backing, cfg.Wire), batches: budget.NewStock(s.Batches), windows: budget.NewStock(s.Batches),
+		sender: transfer.NewSender(cfg.Wire, cfg.Node, cfg.Nodes), heard: make([]atomic.Pointer[clockReading], cfg.Nodes),
 		files: map[proto.ID]*file{}, byInode: map[uint64]*file{}, failures: map[string][]counters.Failure{},
 	}
 	if cfg.Spill != "" {
@@ -105,12 +113,12 @@ func New(cfg Config) (*Node, error) {
 			cfg.Log.Warn().Msgf("--spill failed, so what does not fit in memory goes to the backing: %q", err)
 		}
 		var err error
-		if n.spill, err = spill.Create(cfg.Spill, s.segments, warn); err != nil {
+		if n.spill, err = spill.Create(cfg.Spill, s.Segments, warn); err != nil {
 			warn(err)
 		}
 	}
 	n.owner = owner.New(owner.Config{
-		Node: cfg.Node, Memory: s.extents, Scratch: s.chunk, Strides: s.strides, Background: cfg.Background, Spill: n.spill, Tasks: &n.tasks,
+		Node: cfg.Node, Memory: s.Extents, Scratch: s.Chunk, Strides: s.Strides, Background: cfg.Background, Spill: n.spill, Tasks: &n.tasks,
 	})
 	n.home = home.New(home.Config{Node: cfg.Node, Nodes: cfg.Nodes, Members: members{cfg.Wire}, Journal: cfg.Journal, Tasks: &n.tasks, Lost: n.lose})
 	n.serveHome()

@@ -13,6 +13,7 @@ import (
 	"github.com/lexfs/lexfs/layout"
 	"github.com/lexfs/lexfs/shuffle/internal/meter"
 	"github.com/lexfs/lexfs/shuffle/internal/proto"
+	"github.com/lexfs/lexfs/shuffle/internal/transfer"
 )
 
 // smallFile is the size up to which each node reads a file that nobody is writing by itself.
@@ -75,17 +76,17 @@ func (f *file) within(v *layout.View, packed int64, n int) int {
 
 // fetch asks the owners.
 func (h *Handle) fetch(v *layout.View, packed int64, p []byte, flags proto.Flags) (int, error) {
-	f, t := h.file, newTransfer()
-	defer t.done()
+	f, t := h.file, h.newTransfer()
+	defer t.Done()
 	for {
 		n, end := f.within(v, packed, len(p)), int64(0)
 		for at := 0; at < n; {
-			chunk := chunkOf(v, packed+int64(at), n-at)
-			t.deal(h, flags, t.cutter.Cut(v, packed+int64(at), int64(chunk), f.extent), p[at:])
-			if err := t.run((*share).read); err != nil {
+			chunk := transfer.Fit(v, packed+int64(at), n-at)
+			furthest, err := t.Read(flags, t.Cut(v, packed+int64(at), chunk), p[at:])
+			if err != nil {
 				return 0, err
 			}
-			at, end = at+chunk, max(end, t.furthest())
+			at, end = at+chunk, max(end, furthest)
 		}
 		// A write that has just made the file longer must not be seen without its end.
 		if parallel.Raise(&f.size, end); n == len(p) || v.Below(end)-packed <= int64(n) {

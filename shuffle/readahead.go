@@ -35,7 +35,7 @@ type window struct {
 // read reports whether it has filled p.
 func (a *readAhead) read(h *Handle, version uint64, v *layout.View, packed int64, p []byte) (served bool) {
 	f, flags := h.file, readFlags(v)
-	if len(p) > f.node.shares.chunk || !a.mu.TryLock() {
+	if len(p) > f.node.shares.Chunk || !a.mu.TryLock() {
 		return false
 	}
 	defer a.mu.Unlock()
@@ -55,12 +55,12 @@ func (a *readAhead) read(h *Handle, version uint64, v *layout.View, packed int64
 
 	// begin returns nil if there is no memory for a window, or nothing to put in it.
 	begin := func(from int64) *window {
-		a.length = min(max(2*a.length, firstWindow*len(p)), f.node.shares.chunk) / len(p) * len(p)
+		a.length = min(max(2*a.length, firstWindow*len(p)), f.node.shares.Chunk) / len(p) * len(p)
 		n := f.within(v, from, a.length)
 		if n == 0 || !f.gate.TryRLock() {
 			return nil
 		}
-		w := &window{from: from, version: version, chunk: f.node.windows.take(n), ready: make(chan struct{})}
+		w := &window{from: from, version: version, chunk: f.node.windows.Take(n), ready: make(chan struct{})}
 		if w.chunk == nil {
 			f.gate.RUnlock()
 			return nil
@@ -75,7 +75,7 @@ func (a *readAhead) read(h *Handle, version uint64, v *layout.View, packed int64
 	}
 	if served = a.current.copyTo(p, packed, version); !served {
 		a.current.free(f.node)
-		if a.current, a.next = a.next, nil; a.current == nil && len(p) <= f.node.shares.chunk/8 {
+		if a.current, a.next = a.next, nil; a.current == nil && len(p) <= f.node.shares.Chunk/8 {
 			a.current = begin(packed)
 		}
 		if served = a.current.copyTo(p, packed, version); !served {
@@ -105,7 +105,7 @@ func (w *window) copyTo(p []byte, packed int64, version uint64) bool {
 func (w *window) free(n *Node) {
 	if w != nil {
 		<-w.ready
-		n.windows.give(w.chunk)
+		n.windows.Give(w.chunk)
 	}
 }
 

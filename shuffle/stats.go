@@ -28,7 +28,7 @@ const (
 func (f *file) stats() counters.FileStats {
 	s := counters.FileStats{ID: uint64(f.id), Path: f.Info().Label(), Size: max(f.size.Load(), f.owned.Progress().Size)}
 	s.Counters, s.First, s.Last = f.meter.Read()
-	s.BytesSent = f.sent.Load()
+	s.BytesSent = f.route.Sent()
 	return s
 }
 
@@ -42,7 +42,7 @@ func (n *Node) remember(s counters.FileStats) {
 
 // Stats returns a snapshot of the node.
 func (n *Node) Stats() counters.Stats {
-	s := counters.Stats{Memory: n.cfg.Memory, MemoryUsed: n.owner.MemoryUsed(), OpenFiles: int(n.inUse.Load()), SentTo: map[int]int64{}}
+	s := counters.Stats{Memory: n.cfg.Memory, MemoryUsed: n.owner.MemoryUsed(), OpenFiles: int(n.inUse.Load()), SentTo: n.sender.SentTo()}
 	n.mu.Lock()
 	s.Total, s.Files = n.past, slices.Clone(n.large)
 	for _, f := range n.files {
@@ -56,11 +56,6 @@ func (n *Node) Stats() counters.Stats {
 		if room -= listedCost + len(f.Path); room < 0 {
 			s.Files = s.Files[i+1:]
 			break
-		}
-	}
-	for node := range n.sentTo {
-		if sent := n.sentTo[node].Load(); sent > 0 {
-			s.SentTo[node] = sent
 		}
 	}
 	return s

@@ -12,6 +12,7 @@ import (
 	"github.com/lexfs/lexfs/layout"
 	"github.com/lexfs/lexfs/shuffle/internal/meter"
 	"github.com/lexfs/lexfs/shuffle/internal/proto"
+	"github.com/lexfs/lexfs/shuffle/internal/transfer"
 )
 
 // Write writes p at a packed offset of a view. It keeps no reference to p. When it returns, every node
@@ -20,7 +21,7 @@ func (h *Handle) Write(v *layout.View, packed int64, p []byte) error {
 	if err := checkRange(v, packed, len(p)); err != nil {
 		return err
 	}
-	_, err := h.write(len(p), v != layout.Identity, func(t *transfer) (int, error) {
+	_, err := h.write(len(p), v != layout.Identity, func(t *transfer.Transfer) (int, error) {
 		if h.out.add(t, v, packed, p) {
 			return len(p), nil
 		}
@@ -36,15 +37,14 @@ func checkRange(v *layout.View, packed int64, n int) error {
 	return nil
 }
 
-// writeNow sends each owner its share, all at once and straight from p, and waits for them.
-func (h *Handle) writeNow(t *transfer, v *layout.View, packed int64, p []byte) error {
+// writeNow returns when the owners have p.
+func (h *Handle) writeNow(t *transfer.Transfer, v *layout.View, packed int64, p []byte) error {
 	f := h.file
 	h.out.deliver()
 	for len(p) > 0 {
-		n := chunkOf(v, packed, len(p))
-		fragments := t.cutter.Cut(v, packed, int64(n), f.extent)
-		t.deal(h, 0, fragments, p)
-		if err := t.run((*share).write); err != nil {
+		n := transfer.Fit(v, packed, len(p))
+		fragments := t.Cut(v, packed, n)
+		if err := t.Write(0, fragments, p); err != nil {
 			return err
 		}
 		f.reached(&fragments[len(fragments)-1])
@@ -59,7 +59,7 @@ func (f *file) reached(fr *layout.Fragment) { parallel.Raise(&f.size, fr.Extent*
 // Append writes p at the end of the file, and returns where that was.
 func (h *Handle) Append(p []byte) (off int64, err error) {
 	f := h.file
-	_, err = h.write(len(p), false, func(t *transfer) (int, error) {
+	_, err = h.write(len(p), false, func(t *transfer.Transfer) (int, error) {
 		h.out.deliver()
 		if off, err = askHome(f, proto.BeginAppend, none{}); err != nil {
 			return 0, err
@@ -71,12 +71,10 @@ func (h *Handle) Append(p []byte) (off int64, err error) {
 				return 0, unix.EFBIG
 			}
 			n := min(int64(min(len(p), proto.MaxPayload)), f.extent-off%f.extent)
-			t.deal(h, proto.AtEnd, t.cutter.Cut(layout.Identity, off, n, f.extent), p)
-			if err := t.run((*share).write); err != nil {
+			if written, end, err := t.Append(t.Cut(layout.Identity, off, int(n)), p); err != nil {
 				return 0, err
-			}
-			if s := t.shares[0]; s.notAtEnd {
-				off = s.end
+			} else if !written {
+				off = end
 				continue
 			}
 			parallel.Raise(&f.size, off+n)
@@ -88,7 +86,7 @@ func (h *Handle) Append(p []byte) (off int64, err error) {
 
 // write surrounds the work of a write, which returns how many bytes it took. Some of them may have been
 // applied when it fails, so any error sticks.
-func (h *Handle) write(n int, viewed bool, work func(*transfer) (int, error)) (int, error) {
+func (h *Handle) write(n int, viewed bool, work func(*transfer.Transfer) (int, error)) (int, error) {
 	f := h.file
 	if !h.writes {
 		return 0, unix.EBADF
@@ -100,9 +98,9 @@ func (h *Handle) write(n int, viewed bool, work func(*transfer) (int, error)) (i
 	if err := h.beginWrite(); err != nil {
 		return 0, err
 	}
-	t := newTransfer()
+	t := h.newTransfer()
 	n, err := work(t)
-	if t.done(); err != nil || f.Err() != nil {
+	if t.Done(); err != nil || f.Err() != nil {
 		err = f.failAndWait(cmp.Or(err, f.Err()))
 	}
 	if h.endWrite(); err != nil {
@@ -165,9 +163,7 @@ func (f *file) activate() error {
 	f.learn(i)
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	for i := range f.writtenTo {
-		f.writtenTo[i].Store(0)
-	}
+	f.route.ClearWrittenTo()
 	f.state, f.modified = writing, time.Now()
 	return f.Err()
 }
@@ -182,19 +178,4 @@ func (h *Handle) endWrite() {
 	f.calls--
 	f.mu.Unlock()
 	f.gate.RUnlock()
-}
-
-// chunkOf returns how many of n packed bytes one message can carry.
-func chunkOf(v *layout.View, packed int64, n int) int {
-	n = min(n, proto.MaxPayload)
-	size := int(min(v.ShortestRun(), proto.MaxPayload)) * proto.MaxStrides
-	for size < n {
-		strides := 0
-		v.Walk(packed, int64(min(2*size, n)), func(layout.Stride) { strides++ })
-		if strides > proto.MaxStrides {
-			break
-		}
-		size *= 2
-	}
-	return min(size, n)
 }
