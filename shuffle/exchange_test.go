@@ -1,6 +1,7 @@
 package shuffle
 
 import (
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -280,4 +281,41 @@ func TestConcurrentCallsDoNotDeadlock(t *testing.T) {
 		})
 		j.check(j.finish())
 	})
+}
+
+// The owners are trimmed before the change is tried, and no epoch follows one that fails.
+func TestAChangeThatIsRefusedLosesNoBytes(t *testing.T) {
+	for op, try := range map[backing.Op]func(j *job, h *Handle) error{
+		backing.OpAllocate: func(_ *job, h *Handle) error { return h.Allocate(unix.FALLOC_FL_ZERO_RANGE, 0, 1) },
+		backing.OpStat: func(j *job, _ *Handle) error {
+			_, err := j.nodes[1].Open("f", os.O_RDONLY, 0, OpenOptions{})
+			return err
+		},
+	} {
+		t.Run(string(op), func(t *testing.T) {
+			var flushed, refused atomic.Bool
+			j := start(t, setup{nodes: 2, memory: 1 << 20, extent: 64 << 10, backingFault: func(_ int, at backing.Op, _ string) error {
+				if at == backing.OpWrite {
+					flushed.Store(true)
+				}
+				if at == op && flushed.Load() && !refused.Swap(true) {
+					return unix.EOPNOTSUPP
+				}
+				return nil
+			}})
+			h, want := j.open(0, "f", os.O_RDWR|os.O_CREATE), noise(1, 5000)
+			j.write(h, 0, want)
+			if err := try(j, h); !errors.Is(err, unix.EOPNOTSUPP) {
+				t.Fatalf("the change gave %v", err)
+			}
+			for off := 0; off < len(want); off += 100 { // so many runs that the flush fills the holes
+				want[off]++
+				j.write(h, int64(off), want[off:off+1])
+			}
+			j.check(h.Sync())
+			j.expectStored("f", want)
+			j.expect(h, want)
+			j.release(h)
+		})
+	}
 }

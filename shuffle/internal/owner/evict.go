@@ -78,7 +78,7 @@ func (m *memory) evict(e *extent) {
 	m.holders[e] = true
 	m.queue = append(m.queue, e)
 	m.evicting++
-	if m.workers < flushesAtOnce && m.cfg.Tasks.Go(m.work) {
+	if m.workers < flushesAtOnce && m.flushers.Go(m.work) {
 		m.workers++
 	}
 }

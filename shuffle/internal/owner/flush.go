@@ -70,7 +70,7 @@ func (f *File) flush(e *extent) {
 	lo, hi := b.Span()
 	// If the holes cannot be read, writing run by run is slower and just as right.
 	whole := e.cheaperWhole(lo, hi) && (e.loaded || f.fillHoles(e, lo, hi) == nil)
-	parallel.Raise(&e.table.flushedTo, start+int64(hi))
+	parallel.Raise(&f.flushedTo, start+int64(hi))
 	if whole {
 		write(lo, hi)
 	} else {

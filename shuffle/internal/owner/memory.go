@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/lexfs/lexfs/internal/counters"
+	"github.com/lexfs/lexfs/internal/parallel"
 	"github.com/lexfs/lexfs/shuffle/internal/buffer"
 	"github.com/lexfs/lexfs/shuffle/internal/meter"
 	"github.com/lexfs/lexfs/shuffle/internal/proto"
@@ -44,6 +45,8 @@ type waiter struct {
 type memory struct {
 	cfg      Config
 	advanced atomic.Int64 // bytes that have brought extents nearer to being full, or read to their end
+	// flushers outlast the node's other tasks, which may be waiting for the memory that they free.
+	flushers parallel.Tasks
 
 	mu       sync.Mutex
 	mapped   int64

@@ -74,6 +74,7 @@ func (o *Owner) MemoryUsed() int64 { return o.memory.used() }
 
 // Close frees the cache and the spare buffers. Every File must have been forgotten.
 func (o *Owner) Close() {
+	o.memory.flushers.Close()
 	for _, e := range o.memory.extents() {
 		e.discard()
 	}
@@ -91,6 +92,9 @@ type File struct {
 
 	table    atomic.Pointer[table] // of this epoch; nil until it is needed
 	modified atomic.Int64
+	// Past flushedTo and the epoch's first size, the backing file has nothing of this owner's. It outlives
+	// the table, since no new epoch follows a Trim for a change that the backing then refuses.
+	flushedTo atomic.Int64
 
 	loading   sync.RWMutex // shared by loads ahead, for which nobody waits
 	forgotten bool
@@ -119,7 +123,9 @@ func (f *File) Trim(size int64) error {
 		f.Discard(size)
 	}
 	err := f.Drain(false)
-	f.endEpoch(size == proto.Unchanged)
+	if f.endEpoch(size == proto.Unchanged); size != proto.Unchanged {
+		f.flushedTo.Store(min(f.flushedTo.Load(), size))
+	}
 	return err
 }
 

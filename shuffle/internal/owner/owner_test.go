@@ -316,3 +316,19 @@ func TestABurstGoesToTheSpillFileAndNotToTheBacking(t *testing.T) {
 		}
 	})
 }
+
+// A node that is closing waits for its tasks, and one of them may be waiting for memory.
+func TestMemoryIsStillFreedWhileTheNodeCloses(t *testing.T) {
+	run(t, 1, func(open func([]byte) *disk) {
+		d := open(nil)
+		defer d.Forget()
+		d.fill(0, 1, column(0, 2, 512), 1)
+		d.owner.cfg.Tasks.Go(func() { d.fill(proto.MayWait, 2, whole, 1) })
+		hung := time.AfterFunc(time.Minute, func() {
+			d.Error("the task never got its buffer")
+			d.Discard(0)
+		})
+		defer hung.Stop()
+		d.owner.cfg.Tasks.Close()
+	})
+}

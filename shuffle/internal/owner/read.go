@@ -175,7 +175,7 @@ func (f *File) fillHoles(e *extent, lo, hi int) (err error) {
 // bytes the file had.
 func (f *File) readBacking(t *table, p []byte, off int64) (n int, err error) {
 	size := t.version.measure.Size
-	if want := min(max(size, t.flushedTo.Load())-off, int64(len(p))); want > 0 {
+	if want := min(max(size, f.flushedTo.Load())-off, int64(len(p))); want > 0 {
 		n, err = f.storage.ReadAt(p[:want], off)
 		if errors.Is(err, io.EOF) && off+int64(n) < size {
 			return n, fmt.Errorf("the backing file ends at %d, short of %d: it was truncated from outside the mount while open", off+int64(n), size)

@@ -22,9 +22,8 @@ type table struct {
 	epoch   uint64
 	version version
 
-	end       atomic.Int64 // of the furthest write
-	flushedTo atomic.Int64 // past this and its first size, the backing file has nothing of this owner's
-	loads     atomic.Int64
+	end   atomic.Int64 // of the furthest write
+	loads atomic.Int64
 
 	mu      sync.Mutex
 	extents map[int64]*extent
