@@ -120,7 +120,7 @@ func (o *outbox) startWork(wanted *claim) {
 		f := o.handle.file
 		for _, c := range spent {
 			_ = parallel.Each(c.owners, parallel.Peers, func(owner int) error { // a dead owner has failed the file
-				return errorOf(ask(f.node.cfg.Wire, owner, f.id, proto.Unclaim, c.serial))
+				return errorOf(proto.Ask(f.node.cfg.Wire, owner, f.id, proto.Unclaim, c.serial))
 			})
 		}
 		o.mu.Lock()
@@ -146,7 +146,7 @@ func (h *Handle) requestClaim(c *claim) (granted bool) {
 
 // Recall has a node give up a claim that it holds on this owner's extents.
 func (f *file) Recall(node int, serial uint64) error {
-	return errorOf(ask(f.node.cfg.Wire, node, f.id, proto.Recall, serial))
+	return errorOf(proto.Ask(f.node.cfg.Wire, node, f.id, proto.Recall, serial))
 }
 
 // giveUpClaim returns when the owners have everything that was written under a claim, and nothing more

@@ -19,7 +19,7 @@ func (n *Node) drain(id proto.ID, req proto.DrainRequest) error {
 	}
 	err := parallel.Each(append([]int{n.cfg.Node}, req.Others...), parallel.Peers, func(node int) error {
 		if node != n.cfg.Node {
-			return errorOf(ask(n.cfg.Wire, node, id, proto.Drain, proto.DrainRequest{Depth: req.Depth}))
+			return errorOf(proto.Ask(n.cfg.Wire, node, id, proto.Drain, proto.DrainRequest{Depth: req.Depth}))
 		} else if f == nil {
 			return nil // the home's first reply is still on its way, so this node holds nothing
 		}

@@ -54,7 +54,6 @@ type file struct {
 	activating sync.Mutex
 	// The ranks of a node that ask the same thing of the home together share one call.
 	sizes   coalesce.Group[none, proto.SizeReply]
-	lookups coalesce.Group[none, proto.LookupReply]
 	syncs   coalesce.Group[bool, none] // true for those of the node's own descriptor
 	changes coalesce.Group[proto.Change, none]
 	// orphaned records the file as incomplete, in place of a dead home.
@@ -73,7 +72,7 @@ type file struct {
 	calls      int           // writes in progress
 	modified   time.Time
 	reported   time.Time // modified, when the home last asked for the end
-	openSent   uint64    // the node's serial when it last sent an open
+	openSent   uint64    // the moment at which the node last sent an open
 }
 
 // Info returns the latest that the home has said.

@@ -85,11 +85,7 @@ func (h *Handle) Stat() (unix.Stat_t, error) {
 	if err != nil {
 		return unix.Stat_t{}, err
 	}
-	st, err := f.stat(modified != 0)
-	if st.Size = f.size.Load(); modified != 0 {
-		showBuffered(&st, modified)
-	}
-	return st, err
+	return f.node.StatOpen(f.storage.Either(), f.Info(), f.size.Load(), modified)
 }
 
 // Truncate is ftruncate(2).

@@ -34,7 +34,7 @@ func (n *Node) refuseWrites(blocks bool) error {
 }
 
 // SyncAll makes all of the job's data durable. It fails if any file has failed.
-func (n *Node) SyncAll() error { return errors.Join(n.syncEverywhere("."), n.lost()) }
+func (n *Node) SyncAll() error { return errors.Join(n.SyncEverything(), n.lost()) }
 
 // SyncOwn makes durable the files that were written on this node.
 func (n *Node) SyncOwn() error {

@@ -4,7 +4,7 @@
 // A node plays three roles for a file, and this package joins them. It is itself the opener, which
 // holds handles, cuts reads and writes into fragments and sends them. internal/owner holds extents,
 // internal/home holds the file's record, and internal/proto is what the three say to each other.
-// internal/storage reaches the backing file.
+// internal/storage reaches the backing file, and internal/names serves the calls that take a path.
 //
 // The life of a write is in write.go: the handle enters the file's gate and, the first time, has the home
 // activate this node. The write is cut into fragments, and each owner is sent its share (internal/transfer).
@@ -35,6 +35,7 @@ import (
 	"github.com/lexfs/lexfs/internal/wire"
 	"github.com/lexfs/lexfs/shuffle/internal/budget"
 	"github.com/lexfs/lexfs/shuffle/internal/home"
+	"github.com/lexfs/lexfs/shuffle/internal/names"
 	"github.com/lexfs/lexfs/shuffle/internal/owner"
 	"github.com/lexfs/lexfs/shuffle/internal/proto"
 	"github.com/lexfs/lexfs/shuffle/internal/spill"
@@ -64,6 +65,8 @@ func CheckBudget(memory, extent int64) error { return budget.Check(memory, exten
 
 // Node is one daemon's share of the job's files. It is safe for concurrent use.
 type Node struct {
+	*names.Names
+
 	cfg     Config
 	shares  budget.Shares
 	home    *home.Home
@@ -75,15 +78,12 @@ type Node struct {
 	batches *budget.Stock // for writes on their way out
 	windows *budget.Stock // for reads fetched ahead
 
-	stage      atomic.Int32
-	inUse      atomic.Int64                   // files with a handle
-	serials    atomic.Uint64                  // for handles, claims and readings of clocks
-	heard      []atomic.Pointer[clockReading] // by node
-	attaching  coalesce.Group[proto.ID, *file]
-	askers     askers
-	retiring   sync.Mutex
-	dirRenamed atomic.Pointer[func(from, to string, flags uint)]
-	changed    atomic.Pointer[func(ino uint64)]
+	stage     atomic.Int32
+	inUse     atomic.Int64  // files with a handle
+	serials   atomic.Uint64 // for handles and claims
+	attaching coalesce.Group[proto.ID, *file]
+	retiring  sync.Mutex
+	changed   atomic.Pointer[func(ino uint64)]
 
 	mu        sync.Mutex
 	files     map[proto.ID]*file
@@ -100,13 +100,13 @@ func New(cfg Config) (*Node, error) {
 		return nil, err
 	}
 	if cfg.Journal == nil {
-		cfg.Journal = noJournal{}
+		cfg.Journal = home.NoJournal{}
 	}
 	s := budget.Divide(cfg.Memory)
 	n := &Node{
 		cfg: cfg, shares: s, storage: storage.NewTable(cfg.Backing, cfg.Wire), batches: budget.NewStock(s.Batches), windows: budget.NewStock(s.Batches),
-		sender: transfer.NewSender(cfg.Wire, cfg.Node, cfg.Nodes), heard: make([]atomic.Pointer[clockReading], cfg.Nodes),
-		files: map[proto.ID]*file{}, byInode: map[uint64]*file{}, failures: map[string][]counters.Failure{},
+		sender: transfer.NewSender(cfg.Wire, cfg.Node, cfg.Nodes),
+		files:  map[proto.ID]*file{}, byInode: map[uint64]*file{}, failures: map[string][]counters.Failure{},
 	}
 	if cfg.Spill != "" {
 		warn := func(err error) {
@@ -120,22 +120,14 @@ func New(cfg Config) (*Node, error) {
 	n.owner = owner.New(owner.Config{
 		Node: cfg.Node, Memory: s.Extents, Scratch: s.Chunk, Strides: s.Strides, Background: cfg.Background, Spill: n.spill, Tasks: &n.tasks,
 	})
-	n.home = home.New(home.Config{Node: cfg.Node, Nodes: cfg.Nodes, Members: members{cfg.Wire}, Journal: cfg.Journal, Tasks: &n.tasks, Lost: n.lose})
-	n.serveHome()
+	n.home = home.New(home.Config{Node: cfg.Node, Nodes: cfg.Nodes, Members: home.Remote{Wire: cfg.Wire}, Journal: cfg.Journal, Tasks: &n.tasks, Lost: n.lose})
+	n.home.Serve(cfg.Wire)
+	n.Names = names.New(names.Config{Node: cfg.Node, Nodes: cfg.Nodes, Wire: cfg.Wire, Backing: cfg.Backing, Home: n.home, Log: cfg.Log})
 	n.serveMember()
 	n.serveOwner()
 	cfg.Wire.OnDead(n.peerDied)
 	return n, nil
 }
-
-type noJournal struct{}
-
-func (noJournal) Begin(uint64, string, uint64) error           { return nil }
-func (noJournal) End(uint64) error                             { return nil }
-func (noJournal) Fail(uint64, string, uint64, string) error    { return nil }
-func (noJournal) Interrupt(uint64, string, uint64, bool) error { return nil }
-func (noJournal) Damaged(uint64) bool                          { return false }
-func (noJournal) Emptied(uint64) error                         { return nil }
 
 // Close frees the node's memory and descriptors. What Finish has not stored is lost. Close the wire
 // first, so that nothing waits for a peer.
@@ -159,12 +151,4 @@ func (n *Node) allFiles() []*file {
 
 func (n *Node) eachFile(do func(*file) error) error {
 	return parallel.Each(n.allFiles(), parallel.Files, do)
-}
-
-func (n *Node) eachNode(do func(node int) error) error {
-	nodes := make([]int, n.cfg.Nodes)
-	for i := range nodes {
-		nodes[i] = i
-	}
-	return parallel.Each(nodes, parallel.Peers, do)
 }

@@ -65,7 +65,8 @@ func (n *Node) Open(path string, flags int, mode uint32, o OpenOptions) (*Handle
 // join opens the backing file, and adds the handle to this node's membership of its record. It reports
 // whether the home has seen to O_TRUNC.
 func (n *Node) join(h *Handle, path string, flags int, mode uint32, o OpenOptions) (truncated bool, err error) {
-	clocks, began := n.readClocks(), time.Now().UnixNano()
+	clocks := &n.Clocks
+	moment, began := clocks.Now(), time.Now().UnixNano()
 	b, access, st, err := n.storage.Open(path, flags, mode)
 	if err != nil {
 		return false, err
@@ -84,7 +85,7 @@ func (n *Node) join(h *Handle, path string, flags int, mode uint32, o OpenOption
 	} else if err != nil {
 		return false, err
 	}
-	if f != nil && f.add(h, &req, clocks.serial, false) {
+	if f != nil && f.add(h, &req, moment, false) {
 		return false, nil
 	}
 
@@ -93,13 +94,13 @@ func (n *Node) join(h *Handle, path string, flags int, mode uint32, o OpenOption
 		req.Placement.Extent = n.cfg.Extent // whole stripes would not fit
 	}
 	home := n.cfg.Wire.Home("", st.Ino)
-	req.Clock = clocks.of(home)
-	sent := n.serials.Add(1)
+	req.Clock = clocks.Before(moment, home)
+	sent := clocks.Now()
 	reply, err := proto.Open.Call(n.cfg.Wire, home, req)
 	if err != nil {
 		return false, &fs.PathError{Op: "open", Path: path, Err: err}
 	}
-	n.hearClock(home, reply.Clock)
+	clocks.Hear(home, reply.Clock)
 	if f, err = n.learn(reply.Info); err != nil {
 		return false, err
 	}
@@ -125,15 +126,15 @@ func kindOf(req *proto.OpenRequest) (k openKind) {
 
 // add gives the file a handle. If the home has not counted this open, it does so only where the home
 // would learn nothing from it: the node has the file open in the same way, and nothing can have changed
-// it from outside. serial is when a counted open was sent, and when any other began.
-func (f *file) add(h *Handle, req *proto.OpenRequest, serial uint64, counted bool) bool {
+// it from outside. moment is when a counted open was sent, and when any other began.
+func (f *file) add(h *Handle, req *proto.OpenRequest, moment uint64, counted bool) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	i, kind := f.Info(), kindOf(req)
 	// An open that was sent after this one began has had the home look for it, if there was any point.
-	looked := f.openSent > serial && (req.Unmeasured || !i.Quiet || !i.Stored)
+	looked := f.openSent > moment && (req.Unmeasured || !i.Quiet || !i.Stored)
 	if counted {
-		f.opened, f.openSent = f.opened|kind, serial
+		f.opened, f.openSent = f.opened|kind, moment
 		if f.opens.All++; req.Writes {
 			f.opens.Writers++
 		}
@@ -183,31 +184,4 @@ func (n *Node) retireLingering() {
 	n.mu.Lock()
 	n.lingering = len(n.files) - int(n.inUse.Load())
 	n.mu.Unlock()
-}
-
-// clockReading is the latest that a node has heard of one home's clock, and when in its own order of
-// events it heard that.
-type clockReading struct{ clock, serial uint64 }
-
-// clocks is what a node had heard of every home's clock at some moment. A stat that began after that
-// moment has seen every change that the home made up to that reading.
-type clocks struct {
-	node   *Node
-	serial uint64
-}
-
-func (n *Node) readClocks() clocks { return clocks{n, n.serials.Add(1)} }
-
-// of returns 0 if the reading has been replaced since.
-func (c clocks) of(home int) uint64 {
-	if r := c.node.heard[home].Load(); r != nil && r.serial < c.serial {
-		return r.clock
-	}
-	return 0
-}
-
-func (n *Node) hearClock(home int, clock uint64) {
-	if r := n.heard[home].Load(); r == nil || r.clock < clock {
-		n.heard[home].Store(&clockReading{clock, n.serials.Add(1)})
-	}
 }

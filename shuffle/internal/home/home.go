@@ -60,6 +60,16 @@ type Journal interface {
 	Damaged(ino uint64) bool
 }
 
+// NoJournal keeps nothing.
+type NoJournal struct{}
+
+func (NoJournal) Begin(uint64, string, uint64) error           { return nil }
+func (NoJournal) End(uint64) error                             { return nil }
+func (NoJournal) Fail(uint64, string, uint64, string) error    { return nil }
+func (NoJournal) Interrupt(uint64, string, uint64, bool) error { return nil }
+func (NoJournal) Damaged(uint64) bool                          { return false }
+func (NoJournal) Emptied(uint64) error                         { return nil }
+
 // Config describes one node's home.
 type Config struct {
 	Node, Nodes int

@@ -20,6 +20,21 @@ func about[Req, Rep any](name string) wire.Method[About[Req], Rep] {
 	return wire.NewMethod[About[Req], Rep]("shuffle." + name)
 }
 
+// Ask makes a call about a record.
+func Ask[Req, Rep any](e *wire.Endpoint, node int, id ID, m wire.Method[About[Req], Rep], req Req) (Rep, error) {
+	return m.Call(e, node, About[Req]{ID: id, Req: req})
+}
+
+// Serve registers the handler of a call that only the job's nodes may make.
+func Serve[Req, Rep any](e *wire.Endpoint, m wire.Method[Req, Rep], handle func(from int, req Req) (Rep, error)) {
+	m.Serve(e, func(from int, req Req) (rep Rep, err error) {
+		if from == wire.Supervisor {
+			return rep, ErrMalformed
+		}
+		return handle(from, req)
+	})
+}
+
 // Calls to the home of an inode, which may have no record of it.
 var (
 	Open         = wire.NewMethod[OpenRequest, OpenReply]("shuffle.Open")

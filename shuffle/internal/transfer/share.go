@@ -94,7 +94,7 @@ func (s *share) makeRoom(fragments []layout.Fragment) (count int, flags proto.Fl
 		return len(fragments), 0, nil
 	}
 	room := proto.Room{Extent: fragments[0].Extent, Len: int(fragments[0].End())}
-	ample, err := proto.Reserve.Call(r.sender.wire, s.owner, proto.About[proto.Room]{ID: s.ID, Req: room})
+	ample, err := proto.Ask(r.sender.wire, s.owner, s.ID, proto.Reserve, room)
 	if ample {
 		r.crowded.Store(false)
 	}

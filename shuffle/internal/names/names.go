@@ -1,19 +1,71 @@
-package shuffle
+// Package names does what is asked of the job's files by path: stat, sync, link, rename and unlink. Each goes to
+// the backing, and to the file's home for what the backing cannot know.
+//
+// Its one lock, askers.mu, is taken alone.
+package names
 
 import (
 	"errors"
+	"sync/atomic"
 
+	"github.com/rs/zerolog"
 	"golang.org/x/sys/unix"
 
+	"github.com/lexfs/lexfs/internal/backing"
+	"github.com/lexfs/lexfs/internal/coalesce"
+	"github.com/lexfs/lexfs/internal/parallel"
 	"github.com/lexfs/lexfs/internal/wire"
 	"github.com/lexfs/lexfs/shuffle/internal/proto"
 )
+
+// Home is the part of this node's home that other nodes reach through Names.
+type Home interface {
+	Lookup(ino uint64) (proto.LookupReply, error)
+	Moved(proto.Move) error
+}
+
+// Config describes one node.
+type Config struct {
+	Node, Nodes int
+	Wire        *wire.Endpoint
+	Backing     *backing.Dir
+	Home        Home
+	Log         zerolog.Logger
+}
+
+// Names is safe for concurrent use.
+type Names struct {
+	Clocks     Clocks
+	cfg        Config
+	askers     askers
+	lookups    coalesce.Group[proto.ID, proto.LookupReply]
+	dirRenamed atomic.Pointer[func(from, to string, flags uint)]
+}
+
+// New registers the calls that it serves with the wire.
+func New(cfg Config) *Names {
+	n := &Names{cfg: cfg, Clocks: Clocks{heard: make([]atomic.Pointer[reading], cfg.Nodes)}}
+	proto.Serve(cfg.Wire, proto.Lookup, n.serveLookup)
+	proto.Serve(cfg.Wire, proto.Moved, n.moved)
+	return n
+}
+
+func eachNode[Req any](n *Names, m wire.Method[Req, proto.None], req Req) error {
+	nodes := make([]int, n.cfg.Nodes)
+	for i := range nodes {
+		nodes[i] = i
+	}
+	return parallel.Each(nodes, parallel.Peers, func(node int) error {
+		_, err := m.Call(n.cfg.Wire, node, req)
+		return err
+	})
+}
 
 func isRegular(st *unix.Stat_t) bool { return st.Mode&unix.S_IFMT == unix.S_IFREG }
 func isDir(st *unix.Stat_t) bool     { return st.Mode&unix.S_IFMT == unix.S_IFDIR }
 
 // Writing reports whether a file is open for writing on any node.
-func (n *Node) Writing(path string) (bool, error) {
+func (n *Names) Writing(path string) (bool, error) {
 	st, err := n.cfg.Backing.Identify(path)
 	if err != nil || !isRegular(&st) {
 		return false, err
@@ -23,35 +75,34 @@ func (n *Node) Writing(path string) (bool, error) {
 }
 
 // SyncPath syncs a file, or each one in flight under a directory.
-func (n *Node) SyncPath(path string) error {
+func (n *Names) SyncPath(path string) error {
 	_, err := n.storePath(path, true)
 	return err
 }
 
 // Drain has every owner flush what it holds of a file, so that no later flush changes its times.
-func (n *Node) Drain(path string) error {
+func (n *Names) Drain(path string) error {
 	_, err := n.storePath(path, false)
 	return err
 }
 
-func (n *Node) storePath(path string, durable bool) (unix.Stat_t, error) {
+func (n *Names) storePath(path string, durable bool) (unix.Stat_t, error) {
 	st, err := n.cfg.Backing.Identify(path)
 	switch {
 	case err != nil:
 	case isRegular(&st):
 		_, err = proto.StoreInode.Call(n.cfg.Wire, n.cfg.Wire.Home("", st.Ino), proto.StoreRequest{Ino: st.Ino, Durable: durable})
 	case isDir(&st) && durable:
-		err = n.syncEverywhere(path)
+		err = eachNode(n, proto.SyncUnder, path)
 	}
 	return st, err
 }
 
-func (n *Node) syncEverywhere(dir string) error {
-	return n.eachNode(func(node int) error { return errorOf(proto.SyncUnder.Call(n.cfg.Wire, node, dir)) })
-}
+// SyncEverything syncs each file in flight, without a look at the backing directory.
+func (n *Names) SyncEverything() error { return eachNode(n, proto.SyncUnder, ".") }
 
 // Link gives a file a second name, once it is durable.
-func (n *Node) Link(from, to string) error {
+func (n *Names) Link(from, to string) error {
 	if err := n.SyncPath(from); err != nil {
 		return err
 	}
@@ -59,7 +110,7 @@ func (n *Node) Link(from, to string) error {
 }
 
 // Rename is renameat2(2), once what it moves is durable: a final name never leads to a partial file.
-func (n *Node) Rename(from, to string, flags uint) error {
+func (n *Names) Rename(from, to string, flags uint) error {
 	source, err := n.storePath(from, true)
 	if err != nil {
 		return err
@@ -75,9 +126,7 @@ func (n *Node) Rename(from, to string, flags uint) error {
 		return err
 	}
 	if isDir(&source) || exchange && isDir(&target) {
-		_ = n.eachNode(func(node int) error { // a dead node has no paths to correct
-			return errorOf(proto.Moved.Call(n.cfg.Wire, node, proto.Move{From: from, To: to, Flags: flags}))
-		})
+		_ = eachNode(n, proto.Moved, proto.Move{From: from, To: to, Flags: flags}) // a dead node has no paths to correct
 	}
 	n.tellMoved(&source, to)
 	if exchange {
@@ -89,7 +138,7 @@ func (n *Node) Rename(from, to string, flags uint) error {
 }
 
 // Unlink removes a name. What owners hold of a file that nobody can reach any more is dropped.
-func (n *Node) Unlink(path string) error {
+func (n *Names) Unlink(path string) error {
 	st, err := n.cfg.Backing.Identify(path)
 	if err == nil {
 		err = n.cfg.Backing.Unlink(path)
@@ -101,9 +150,9 @@ func (n *Node) Unlink(path string) error {
 }
 
 // OnDirRenamed sets, before any peer can call, who is told when another node renames a directory.
-func (n *Node) OnDirRenamed(tell func(from, to string, flags uint)) { n.dirRenamed.Store(&tell) }
+func (n *Names) OnDirRenamed(tell func(from, to string, flags uint)) { n.dirRenamed.Store(&tell) }
 
-func (n *Node) tellMoved(st *unix.Stat_t, to string) {
+func (n *Names) tellMoved(st *unix.Stat_t, to string) {
 	if !isRegular(st) {
 		return
 	}
@@ -113,10 +162,10 @@ func (n *Node) tellMoved(st *unix.Stat_t, to string) {
 	}
 }
 
-func (n *Node) moved(from int, m proto.Move) (none, error) {
-	err := n.home.Moved(m)
+func (n *Names) moved(from int, m proto.Move) (proto.None, error) {
+	err := n.cfg.Home.Moved(m)
 	if tell := n.dirRenamed.Load(); err == nil && m.From != "" && tell != nil && from != n.cfg.Node {
 		(*tell)(m.From, m.To, m.Flags)
 	}
-	return none{}, err
+	return proto.None{}, err
 }

@@ -1,4 +1,4 @@
-package shuffle
+package names
 
 import (
 	"io/fs"
@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/lexfs/lexfs/internal/backing"
 	"github.com/lexfs/lexfs/internal/coalesce"
 	"github.com/lexfs/lexfs/shuffle/internal/proto"
 )
@@ -14,8 +15,8 @@ import (
 // the file is being written, and when several nodes want one, the file's home asks for them all.
 
 // Stat is lstat(2), with a regular file's current size.
-func (n *Node) Stat(path string) (unix.Stat_t, error) {
-	clocks, look, req := n.readClocks(), n.cfg.Backing.Stat, proto.LookupRequest{}
+func (n *Names) Stat(path string) (unix.Stat_t, error) {
+	moment, look, req := n.Clocks.Now(), n.cfg.Backing.Stat, proto.LookupRequest{}
 	if n.onLustre() {
 		look, req.Path = n.cfg.Backing.Identify, path
 	}
@@ -25,9 +26,9 @@ func (n *Node) Stat(path string) (unix.Stat_t, error) {
 	}
 	req.Ino = st.Ino
 	home := n.cfg.Wire.Home("", st.Ino)
-	heard := clocks.of(home)
+	heard := n.Clocks.Before(moment, home)
 	reply, err := proto.Lookup.Call(n.cfg.Wire, home, req)
-	switch n.hearClock(home, reply.Clock); {
+	switch n.Clocks.Hear(home, reply.Clock); {
 	case err != nil:
 		return st, &fs.PathError{Op: "stat", Path: path, Err: err}
 	case reply.Buffered:
@@ -41,29 +42,36 @@ func (n *Node) Stat(path string) (unix.Stat_t, error) {
 	return st, nil
 }
 
-// stat is fstat(2) of the backing file. If buffered, the caller has no use for its size and its time.
-func (f *file) stat(buffered bool) (unix.Stat_t, error) {
-	b, i := f.storage.Either(), f.Info()
-	if !f.node.onLustre() || i.Exclusive && !buffered {
-		return b.Stat()
-	}
-	st, err := b.Identify()
-	if err != nil || buffered {
-		return st, err
-	}
-	reply, _ := f.lookups.Do(none{}, func() (proto.LookupReply, error) { // without the home, this node asks by itself
-		return proto.Lookup.Call(f.node.cfg.Wire, f.id.Home(f.node.cfg.Nodes), proto.LookupRequest{Ino: i.Ino, Path: i.Path})
-	})
+// StatOpen is fstat(2) of a backing file, with the size that the job knows. modified is the time of the last
+// write if owners still hold some of it, and otherwise 0.
+func (n *Names) StatOpen(b backing.File, i *proto.Info, size, modified int64) (st unix.Stat_t, err error) {
+	var reply proto.LookupReply
+	look := b.Stat
 	switch {
-	case reply.Buffered:
-		showBuffered(&st, reply.Modified)
-	case reply.Attributes != nil:
-		show(&st, reply.Attributes)
-	default:
-		return b.Stat()
+	case !n.onLustre():
+	case modified != 0:
+		look = b.Identify
+	case !i.Exclusive:
+		reply, _ = n.lookups.Do(i.ID, func() (proto.LookupReply, error) { // without the home, this node asks by itself
+			return proto.Lookup.Call(n.cfg.Wire, i.ID.Home(n.cfg.Nodes), proto.LookupRequest{Ino: i.Ino, Path: i.Path})
+		})
+		if reply.Buffered {
+			modified = reply.Modified
+		}
+		if reply.Buffered || reply.Attributes != nil {
+			look = b.Identify
+		}
 	}
-	return st, nil
+	if st, err = look(); reply.Attributes != nil {
+		show(&st, reply.Attributes)
+	}
+	if st.Size = size; modified != 0 {
+		showBuffered(&st, modified)
+	}
+	return st, err
 }
+
+func (n *Names) onLustre() bool { return n.cfg.Backing.Lustre() != nil }
 
 func show(st *unix.Stat_t, a *proto.Attributes) {
 	st.Size, st.Blocks = a.Size, a.Blocks
@@ -78,8 +86,8 @@ func showBuffered(st *unix.Stat_t, modified int64) {
 	}
 }
 
-func (n *Node) serveLookup(from int, req proto.LookupRequest) (proto.LookupReply, error) {
-	reply, err := n.home.Lookup(req.Ino)
+func (n *Names) serveLookup(from int, req proto.LookupRequest) (proto.LookupReply, error) {
+	reply, err := n.cfg.Home.Lookup(req.Ino)
 	if err != nil || reply.Buffered || req.Path == "" || !n.askers.several(req.Ino, from) {
 		return reply, err
 	}
