@@ -49,11 +49,17 @@ func (n *Node) Open(path string, flags int, mode uint32, o OpenOptions) (*Handle
 		}
 	}
 	n.retireLingering()
-	truncated, err := n.join(h, path, flags, mode, o)
+	reply, err := n.join(h, path, flags, mode, o)
 	if err != nil {
 		return nil, err
 	}
-	if flags&unix.O_TRUNC != 0 && !truncated {
+	// The home may have dropped the bytes of a file that was unlinked meanwhile, and cannot know the name of
+	// one that was renamed. So the open counts as having come afterwards.
+	if reply.MayHaveMoved && n.Lost(path, h.Ino()) {
+		_ = h.Release() // it has written nothing
+		return n.Open(path, flags, mode, o)
+	}
+	if flags&unix.O_TRUNC != 0 && !reply.Truncated {
 		if err := h.reshape(proto.Change{Kind: proto.ChangeSize}); err != nil {
 			_ = h.Release() // it can only repeat err
 			return nil, err
@@ -62,14 +68,14 @@ func (n *Node) Open(path string, flags int, mode uint32, o OpenOptions) (*Handle
 	return h, nil
 }
 
-// join opens the backing file, and adds the handle to this node's membership of its record. It reports
-// whether the home has seen to O_TRUNC.
-func (n *Node) join(h *Handle, path string, flags int, mode uint32, o OpenOptions) (truncated bool, err error) {
+// join opens the backing file, and adds the handle to this node's membership of its record. The reply
+// is empty if the home was not asked.
+func (n *Node) join(h *Handle, path string, flags int, mode uint32, o OpenOptions) (reply proto.OpenReply, err error) {
 	clocks := &n.Clocks
 	moment, began := clocks.Now(), time.Now().UnixNano()
 	b, access, st, err := n.storage.Open(path, flags, mode)
 	if err != nil {
-		return false, err
+		return reply, err
 	}
 	req := proto.OpenRequest{
 		Ino: st.Ino, Path: path, Name: o.Name, Seen: proto.MeasureOf(&st, began), Access: access, Writes: h.writes, Blocks: o.Blocks, Watch: o.Watch,
@@ -81,12 +87,12 @@ func (n *Node) join(h *Handle, path string, flags int, mode uint32, o OpenOption
 	defer d.Opening.Unlock()
 	f := n.fileOfInode(st.Ino)
 	if err := d.Adopt(b, access); err != nil && f != nil {
-		return false, f.failAndWait(err) // the close may have swallowed the error of an earlier flush
+		return reply, f.failAndWait(err) // the close may have swallowed the error of an earlier flush
 	} else if err != nil {
-		return false, err
+		return reply, err
 	}
 	if f != nil && f.add(h, &req, moment, false) {
-		return false, nil
+		return reply, nil
 	}
 
 	req.Placement = layout.Striped(n.cfg.Extent, n.cfg.Nodes, n.cfg.Node, d.Either().Components())
@@ -96,20 +102,20 @@ func (n *Node) join(h *Handle, path string, flags int, mode uint32, o OpenOption
 	home := n.cfg.Wire.Home("", st.Ino)
 	req.Clock = clocks.Before(moment, home)
 	sent := clocks.Now()
-	reply, err := proto.Open.Call(n.cfg.Wire, home, req)
+	reply, err = proto.Open.Call(n.cfg.Wire, home, req)
 	if err != nil {
-		return false, &fs.PathError{Op: "open", Path: path, Err: err}
+		return reply, &fs.PathError{Op: "open", Path: path, Err: err}
 	}
 	clocks.Hear(home, reply.Clock)
 	if f, err = n.learn(reply.Info); err != nil {
-		return false, err
+		return reply, err
 	}
 	if reply.Attached {
 		f.attached.CompareAndSwap(neverAttached, attached) // a Trim may have overtaken the reply
 	}
 	h.changed = reply.Truncated
 	f.add(h, &req, sent, true)
-	return reply.Truncated, nil
+	return reply, nil
 }
 
 func kindOf(req *proto.OpenRequest) (k openKind) {

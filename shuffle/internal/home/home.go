@@ -92,6 +92,7 @@ type Home struct {
 	issued  uint64
 	clock   uint64      // ticks whenever a backing file has changed
 	changed [251]uint64 // by inode number: the clock at a backing file's last change
+	moved   [251]uint64 // and at the last rename or unlink that may have concerned it
 }
 
 // New returns a home with no records.

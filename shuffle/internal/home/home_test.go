@@ -181,6 +181,7 @@ func TestTheLifeOfAWrittenFile(t *testing.T) {
 		first := w.write(r, 0, 100, 0b0100)
 		w.expect("notify 1", "journal begin")
 		second := w.write(r, 1, 200, 0b1000)
+		w.expect("notify 0") // it may not have had its reply yet
 		w.check(r.Close(0, proto.CloseRequest{Progress: first, Drain: true}))
 		w.expect()
 		w.check(r.Close(1, proto.CloseRequest{Progress: second, Drain: true}))

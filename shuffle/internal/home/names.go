@@ -33,13 +33,13 @@ func (h *Home) StoreInode(req proto.StoreRequest) error {
 
 func under(dir, path string) bool { return dir == "." || strings.HasPrefix(path, dir+"/") }
 
-// SyncUnder syncs the files under a directory.
+// SyncUnder syncs the files under a directory. One that has lost its name may have another there.
 func (h *Home) SyncUnder(dir string) error {
 	return parallel.Each(h.all(), parallel.Files, func(r *Record) error {
 		r.mu.Lock()
-		i := r.info
+		i, unlinked := r.info, r.unlinked
 		r.mu.Unlock()
-		if !under(dir, i.Path) {
+		if !under(dir, i.Path) && !unlinked {
 			return nil
 		}
 		if err := r.Store(true); err != nil {
@@ -54,6 +54,7 @@ func (h *Home) Moved(m proto.Move) error {
 	if (m.To != "" || m.From != "") && !backing.Confined(m.To) {
 		return proto.ErrMalformed
 	}
+	h.noteMove(m)
 	if m.From == "" {
 		if r := h.ofInode(m.Ino); r != nil {
 			r.rename(func(string) string { return m.To })
@@ -71,6 +72,24 @@ func (h *Home) Moved(m proto.Move) error {
 		})
 	}
 	return nil
+}
+
+// noteMove is for opens that are on their way, and will bring a path that no longer leads to their file.
+func (h *Home) noteMove(m proto.Move) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.clock++
+	for i := range h.moved {
+		if m.From != "" || uint64(i) == m.Ino%uint64(len(h.moved)) {
+			h.moved[i] = h.clock
+		}
+	}
+}
+
+func (h *Home) movedSince(ino, clock uint64) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.moved[ino%uint64(len(h.moved))] > clock
 }
 
 // rename replaces the record's path by what to returns for it. An empty one means that it was unlinked.

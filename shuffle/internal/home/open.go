@@ -27,6 +27,7 @@ func (h *Home) Open(from int, req proto.OpenRequest) (reply proto.OpenReply, err
 		reply.Info = r.tell(from)
 	}
 	reply.Clock, _ = h.readClock(req.Ino)
+	reply.MayHaveMoved = reply.Info.Path == req.Path && h.movedSince(req.Ino, req.Clock)
 	return reply, err
 }
 

@@ -60,7 +60,8 @@ func (r *Record) remeasure(node int, share bool) error {
 		m, err := r.measure(node, proto.ChangeNothing)
 		r.mu.Lock()
 		if unflushed && err == nil && m.Size < r.info.Size {
-			err = errors.New("the backing file is shorter than what was just flushed to it")
+			r.mu.Unlock()
+			return r.Fail(errors.New("the backing file is shorter than what was just flushed to it"))
 		}
 		r.info.Exclusive = r.info.Exclusive && (!share || err != nil)
 		r.mu.Unlock()

@@ -56,7 +56,10 @@ func (r *Record) Activate(from int, p proto.Progress) (proto.Info, error) {
 			holders = append(holders, node)
 		}
 	}
-	clear(r.leased)
+	_, held := r.leased[from]
+	if clear(r.leased); held { // the reply may be late, so the next writer must not count on it
+		r.leased[from] = 0
+	}
 	r.mu.Unlock()
 	r.notify(holders)
 	r.journaling.Unlock()

@@ -149,6 +149,16 @@ func (n *Names) Unlink(path string) error {
 	return err
 }
 
+// Lost reports whether a path no longer leads to an inode, and if so tells the inode's home.
+func (n *Names) Lost(path string, ino uint64) bool {
+	st, err := n.cfg.Backing.Identify(path)
+	lost := err == nil && st.Ino != ino || errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR)
+	if lost {
+		n.tellMoved(&unix.Stat_t{Ino: ino, Mode: unix.S_IFREG}, "")
+	}
+	return lost
+}
+
 // OnDirRenamed sets, before any peer can call, who is told when another node renames a directory.
 func (n *Names) OnDirRenamed(tell func(from, to string, flags uint)) { n.dirRenamed.Store(&tell) }
 

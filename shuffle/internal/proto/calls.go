@@ -134,6 +134,8 @@ type OpenReply struct {
 	Clock uint64
 	// These spare a new file two calls: the home has done what Attach would, and what O_TRUNC asks.
 	Attached, Truncated bool
+	// MayHaveMoved says that a rename or an unlink may have come between the backing's open and this call.
+	MayHaveMoved bool
 }
 
 // LookupRequest has a Path if its sender has not asked the backing for the size, and would rather not.
