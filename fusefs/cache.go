@@ -130,10 +130,7 @@ func (c caching) Read(cancel <-chan struct{}, in *fuse.ReadIn, p []byte) (fuse.R
 	h.follow()
 	h.inode.Pages.Filled(len(p))
 	r, status := c.filesystem.Read(cancel, in, p)
-	// The kernel takes a short read for the end of the file, but heeds only the first to be answered. One that
-	// lies wholly past the end would leave zeros after it. So reading ahead fails there, and the kernel asks
-	// for a single page if it really needs one.
-	if status.Ok() && r.Size() == 0 && len(p) > unix.Getpagesize() && h.cached.Load() {
+	if status.Ok() && r.Size() == 0 && h.cached.Load() && h.inode.Pages.Refuses(int64(in.Offset), len(p)) {
 		r.Done()
 		return nil, fuse.EIO
 	}

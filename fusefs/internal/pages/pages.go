@@ -13,7 +13,7 @@
 // nothing lowers it but a short read or an answer with attributes. And it ignores the attributes in any
 // answer that a notification has overtaken.
 //
-// Copy.mu is held across reads of the file. Cache.mu is taken alone.
+// Copy.mu is held across reads of the file. Cache.mu and Inode.mu are taken alone.
 package pages
 
 import (
@@ -50,6 +50,29 @@ type File interface {
 type Inode struct {
 	largest atomic.Int64 // its size is at most this
 	filled  atomic.Int64 // bytes read into pages since they were last dropped
+
+	mu       sync.Mutex
+	refusals uint64
+	from, to int64 // the refused reads since the pages were last dropped lie between these
+}
+
+// Refuses reports whether a read into pages that lies wholly past the end of the file is to fail.
+//
+// The kernel takes a short read for the end of the file, but of several it heeds only the first to be answered,
+// and the others leave pages of zeros before that end. So reading ahead must fail there. If the kernel really
+// needs one of those pages it asks again, for that page alone.
+func (n *Inode) Refuses(off int64, length int) bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if length <= os.Getpagesize() && n.from <= off && off < n.to {
+		return false
+	}
+	if n.to == 0 || off < n.from {
+		n.from = off
+	}
+	n.to = max(n.to, off+int64(length))
+	n.refusals++
+	return true
 }
 
 // Told notes a size that the kernel is about to be given.
@@ -179,8 +202,17 @@ func (k *Copy) refresh(size int64) {
 }
 
 func (k *Copy) drop() {
-	k.inode.filled.Store(0)
+	n := k.inode
+	n.filled.Store(0)
+	n.mu.Lock()
+	before := n.refusals
+	n.mu.Unlock()
 	k.cache.Kernel.InodeNotify(k.id, 0, 0)
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.refusals == before { // otherwise the kernel may be about to ask again
+		n.from, n.to = 0, 0
+	}
 }
 
 // Forget is for a file that reads differently although nobody wrote it, as it does through a new view.
