@@ -82,7 +82,9 @@ func (o *outbox) add(t *transfer.Transfer, v *layout.View, packed int64, p []byt
 	if o.filling == nil && !o.start(size) {
 		return false
 	}
-	o.filling.add(f.extent, fragments, p)
+	if o.filling.add(f.extent, fragments, p); !h.blocks {
+		f.claimed.Add(1)
+	}
 	if f.reached(&fragments[len(fragments)-1]); o.filling.used+len(p) > len(*o.filling.chunk) {
 		o.sendLocked()
 	}

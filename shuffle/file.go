@@ -45,6 +45,7 @@ type file struct {
 	fault     atomic.Pointer[proto.Fault]
 	size      atomic.Int64 // the file is at least this long
 	batches   atomic.Int32 // filling, or on their way
+	claimed   atomic.Int64 // writes that joined a batch under a claim
 	attached  atomic.Int32
 	freshAt   atomic.Uint64 // the version for which this node's own descriptor last dropped its cache
 	forgotten atomic.Bool

@@ -324,7 +324,7 @@ func TestRandomCallsAgreeOverIncoherentCaches(t *testing.T) {
 // Each seed fails one kind of backing call now and then, drops connections, or both. No answer may be
 // wrong, and a file that is not exactly right must be known as lost.
 func TestFaultsAreNeverSilent(t *testing.T) {
-	var right, reported atomic.Int64
+	var right, reported, claimedAmidDrops, claimedAmidFaults atomic.Int64
 	forSeeds(t, 40, func(t *testing.T, seed uint64) {
 		r := rand.New(rand.NewPCG(seed, 0))
 		s := randomSetup(r)
@@ -350,6 +350,13 @@ func TestFaultsAreNeverSilent(t *testing.T) {
 		j := start(t, s)
 		models, errs := runModels(j, seed, 60)
 		lost := j.finish()
+		for _, n := range j.nodes {
+			if op == "" {
+				claimedAmidDrops.Add(n.Stats().Total.WritesClaimed)
+			} else {
+				claimedAmidFaults.Add(n.Stats().Total.WritesClaimed)
+			}
+		}
 		for i, m := range models {
 			switch {
 			case errors.As(errs[i], &wrongError{}):
@@ -374,6 +381,9 @@ func TestFaultsAreNeverSilent(t *testing.T) {
 	t.Logf("%d files ended right, and %d with a reported failure", right.Load(), reported.Load())
 	if *seeds == 0 && (right.Load() == 0 || reported.Load() == 0) {
 		t.Error("the seeds do not reach both ends")
+	}
+	if *seeds == 0 && (claimedAmidDrops.Load() == 0 || claimedAmidFaults.Load() == 0) {
+		t.Errorf("%d writes used claims amid lost connections, and %d amid the backing's faults", claimedAmidDrops.Load(), claimedAmidFaults.Load())
 	}
 }
 

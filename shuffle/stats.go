@@ -28,7 +28,7 @@ const (
 func (f *file) stats() counters.FileStats {
 	s := counters.FileStats{ID: uint64(f.id), Path: f.Info().Label(), Size: max(f.size.Load(), f.owned.Progress().Size)}
 	s.Counters, s.First, s.Last = f.meter.Read()
-	s.BytesSent = f.route.Sent()
+	s.BytesSent, s.WritesClaimed = f.route.Sent(), f.claimed.Load()
 	return s
 }
 

@@ -6,6 +6,7 @@ import "time"
 // Counters is what one node did, for one file or for all.
 type Counters struct {
 	WritesIn       int64 `json:"writes_in"`
+	WritesClaimed  int64 `json:"writes_claimed"` // of WritesIn, those that lay in a claim and joined a batch
 	BytesIn        int64 `json:"bytes_in"`
 	ViewBytes      int64 `json:"view_bytes"` // of BytesIn, those that came with a rule's or the interposer's view
 	WritesOut      int64 `json:"writes_out"`
@@ -28,6 +29,7 @@ type Counters struct {
 // Add adds o to c.
 func (c *Counters) Add(o Counters) {
 	c.WritesIn += o.WritesIn
+	c.WritesClaimed += o.WritesClaimed
 	c.BytesIn += o.BytesIn
 	c.ViewBytes += o.ViewBytes
 	c.WritesOut += o.WritesOut

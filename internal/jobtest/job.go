@@ -1,6 +1,7 @@
 package jobtest
 
 import (
+	"encoding/json"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -11,6 +12,8 @@ import (
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/internal/counters"
 )
 
 // Options describe a job. The zero value is one node over a fresh directory.
@@ -112,6 +115,14 @@ func (j *Job) Pid(node int) int { return j.Daemons[node].Pid() }
 
 // Path names a file as a node sees it through its mount.
 func (j *Job) Path(node int, name string) string { return filepath.Join(j.Mounts[node], name) }
+
+// Claimed returns how many of the job's writes have joined a batch under a claim.
+func (j *Job) Claimed() int64 {
+	j.t.Helper()
+	var status struct{ Total counters.Counters }
+	Must(j.t, json.Unmarshal([]byte(Lexfs(j.t, "status", "--json", j.Mounts[0]).Stdout), &status))
+	return status.Total.WritesClaimed
+}
 
 // Stop ends the job, and fails the test unless every daemon exits with status 0.
 func (j *Job) Stop() {

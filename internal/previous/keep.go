@@ -74,8 +74,6 @@ func (h *home) keepFile(n *name, r keepRequest) error {
 		return err
 	}
 	n.kept = st.Ino
-	// Until the journal has the new file in flight, only its earlier time keeps check --latest from choosing it.
-	st.Mtim.Sec--
 	return h.replace(file, func(hidden string) error { return h.create(hidden, file, st, nil) })
 }
 

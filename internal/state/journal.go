@@ -143,16 +143,14 @@ func (j *Journal) Emptied(ino uint64) error {
 	return j.record(entry{verb: verbEmpty, ino: ino}, false)
 }
 
-// Damaged reports whether this attempt has recorded a file as failed or interrupted, or an older one has
-// left any record of it.
+// Damaged reports whether this attempt has recorded a file as interrupted, or an older one has left any
+// record of it.
 func (j *Journal) Damaged(ino uint64) bool {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	for _, entries := range []map[uint64]entry{j.ledger.failed, j.ledger.interrupted} {
-		for _, e := range entries {
-			if e.ino == ino {
-				return true
-			}
+	for _, e := range j.ledger.interrupted {
+		if e.ino == ino {
+			return true
 		}
 	}
 	return len(j.older[ino]) > 0 && !j.emptied[ino]

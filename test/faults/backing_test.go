@@ -182,6 +182,46 @@ func TestFailFastEndsTheCommandAtALostFile(t *testing.T) {
 	}
 }
 
+// Each read of the backing fails in turn, whether it is for a call or ahead of one.
+func TestAPassingReadErrorFailsOnlyItsCall(t *testing.T) {
+	t.Parallel()
+	backing := newFlaky(t)
+	r, run := runRank(t, backing.mount, 2)
+	// Each node reads a small file by itself. The owners load a large one, and read ahead in it.
+	for _, size := range []int64{100, 2 * span} {
+		for _, flags := range []int{os.O_RDONLY, unix.O_DIRECT} {
+			for _, failing := range []int32{1, 2, 3, 9} {
+				name := fmt.Sprint("input ", size, flags, failing)
+				must(t, os.WriteFile(backing.under+"/"+name, pattern(1, 0, size), 0o644))
+				var reads atomic.Int32
+				backing.set(func(op, at string) syscall.Errno {
+					if op == "read" && at == name && reads.Add(1) == failing {
+						return unix.EIO
+					}
+					return 0
+				})
+				f, err := r.tryOpen("$LEXFS_DIR/0/"+name, flags)
+				must(t, err)
+				for off, failed := int64(0), false; off < size; {
+					if err := f.read(1, off, min(size-off, extent)); err == nil {
+						off += extent
+					} else if wantErr(t, name, err, unix.EIO); failed {
+						t.Fatalf("%s: a second read failed, at %d", name, off)
+					} else {
+						failed = true
+					}
+				}
+				if must(t, f.close()); reads.Load() < failing && (size > 100 || failing == 1) {
+					t.Errorf("%s: no read met the fault", name)
+				}
+			}
+		}
+	}
+	r.exit(0)
+	wantExit(t, run.Wait(), 0)
+	wantSuspects(t, backing.under, nil)
+}
+
 func TestShortWritesAreCompleted(t *testing.T) {
 	t.Parallel()
 	backing := newFlaky(t)

@@ -72,29 +72,64 @@ func TestConnectionsDrop(t *testing.T) {
 					return errors.Join(err, own.close(), log.close(), lock.close())
 				}))
 			}
-			random, drops := rand.New(rand.NewPCG(1, 2)), 0
-			for slices.ContainsFunc(workers, func(done <-chan error) bool { return len(done) == 0 }) {
-				sockets(t, j.Pid(random.IntN(3)), func(fd int, listening bool) {
-					if !listening && random.IntN(2) == 0 && unix.Shutdown(fd, unix.SHUT_RDWR) == nil {
-						drops++
-					}
-				})
-				time.Sleep(time.Duration(random.IntN(60+drops)) * time.Millisecond)
-			}
-			for _, done := range workers {
-				must(t, <-done)
-			}
+			dropConnections(t, j, workers...)
 			j.Stop()
 			text, err := os.ReadFile(j.Backing + "/log")
 			must(t, err)
-			if got := slices.Sorted(strings.Lines(string(text))); drops == 0 || !slices.Equal(got, slices.Sorted(slices.Values(want))) {
-				t.Errorf("after %d drops the log is %q", drops, got)
+			if got := slices.Sorted(strings.Lines(string(text))); !slices.Equal(got, slices.Sorted(slices.Values(want))) {
+				t.Errorf("the log is %q", got)
 			}
 			for node := range 3 {
 				wantBytes(t, fmt.Sprint(j.Backing, "/", node), rounds-1, 3*extent+1)
 			}
 		})
 	}
+}
+
+// dropConnections shuts the daemons' connections at random until the workers are done, and then checks those.
+func dropConnections(t *testing.T, j *jobtest.Job, workers ...<-chan error) {
+	t.Helper()
+	random, drops := rand.New(rand.NewPCG(1, 2)), 0
+	for slices.ContainsFunc(workers, func(done <-chan error) bool { return len(done) == 0 }) {
+		sockets(t, j.Pid(random.IntN(len(j.Mounts))), func(fd int, listening bool) {
+			if !listening && random.IntN(2) == 0 && unix.Shutdown(fd, unix.SHUT_RDWR) == nil {
+				drops++
+			}
+		})
+		time.Sleep(time.Duration(random.IntN(60+drops)) * time.Millisecond)
+	}
+	for _, done := range workers {
+		must(t, <-done)
+	}
+	if drops == 0 {
+		t.Error("no connection was dropped")
+	}
+}
+
+// Two nodes write the even and the odd runs of a file, and a third keeps reading the last that each wrote.
+func TestConnectionsDropUnderClaims(t *testing.T) {
+	t.Parallel()
+	const run, runs = 700, 1200
+	j := jobtest.Start(t, options(3))
+	reader := newRank(t).open(j.Path(2, "f"))
+	writers := []file{newRank(t).open(j.Path(0, "f")), newRank(t).open(j.Path(1, "f"))}
+	var workers []<-chan error
+	for node, f := range writers {
+		workers = append(workers, later(func() (err error) {
+			for i := int64(node); i < runs && err == nil; i += 2 {
+				if err = f.write(1, i*run, run); err == nil && i/2%50 == 49 {
+					err = reader.read(1, i*run, run)
+				}
+			}
+			return errors.Join(err, f.close())
+		}))
+	}
+	dropConnections(t, j, workers...)
+	if must(t, reader.read(1, 0, runs*run), reader.close()); j.Claimed() == 0 {
+		t.Error("no write used a claim")
+	}
+	j.Stop()
+	wantBytes(t, j.Backing+"/f", 1, runs*run)
 }
 
 func TestAJobOfOneNodeOpensNoPort(t *testing.T) {

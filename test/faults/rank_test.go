@@ -93,6 +93,8 @@ func (r *Rank) do(o Order, out *Outcome) (err error) {
 		} else if err == nil && !bytes.Equal(p, pattern(o.Arg, o.Off, o.Len)) {
 			return errors.New("read the wrong bytes")
 		}
+	case "truncate":
+		return unix.Ftruncate(o.Fd, o.Len)
 	case "fsync":
 		return unix.Fsync(o.Fd)
 	case "close":
@@ -217,6 +219,7 @@ func (f file) read(seed int, off, n int64) error {
 	return f.try(Order{Op: "read", Fd: f.fd, Arg: seed, Off: off, Len: n})
 }
 func (f file) append(text string) error { return f.try(Order{Op: "append", Fd: f.fd, Text: text}) }
+func (f file) truncate(n int64) error   { return f.try(Order{Op: "truncate", Fd: f.fd, Len: n}) }
 func (f file) sync() error              { return f.try(Order{Op: "fsync", Fd: f.fd}) }
 func (f file) close() error             { return f.try(Order{Op: "close", Fd: f.fd}) }
 func (f file) lock() error              { return f.try(Order{Op: "lock", Fd: f.fd, Arg: unix.F_WRLCK}) }

@@ -2,6 +2,7 @@ package semantics
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -14,6 +15,7 @@ import (
 	"time"
 
 	"github.com/anishathalye/porcupine"
+	"golang.org/x/sys/unix"
 )
 
 // The model's file is a row of cells, each filled with one value. No cell spans two extents, so every call
@@ -85,6 +87,12 @@ func (c call) run(f, appender *os.File) (result int, err error) {
 	case "size":
 		end, err := f.Seek(0, io.SeekEnd)
 		return int(end), err
+	case "locked read":
+		if err := try(f, unix.F_WRLCK, 0, 0); err != nil {
+			return 0, err
+		}
+		defer func() { err = errors.Join(err, try(f, unix.F_UNLCK, 0, 0)) }()
+		fallthrough
 	default:
 		n, err := f.ReadAt(p, int64(c.at*c.cell))
 		if errors.Is(err, io.EOF) {
@@ -117,27 +125,92 @@ func TestConcurrentCallsAreLinearizable(t *testing.T) {
 			return errors.Join(err, appendErr, f.Close(), appender.Close())
 		})
 
-		// What is left in the backing must be what a last client would read.
-		history := slices.Concat(histories...)
-		stored, err := os.ReadFile(filepath.Join(job.Backing, name))
-		must(t, err)
-		last := func(c call, result int) {
-			history = append(history, porcupine.Operation{ClientId: clients, Input: c, Output: result, Call: now(), Return: now()})
-		}
-		last(call{op: "size", cell: cell}, len(stored))
-		for at, p := range slices.Collect(slices.Chunk(stored, cell)) {
-			last(call{op: "read", cell: cell, at: at}, valueOf(p, cell))
-		}
-		switch result, info := porcupine.CheckOperationsVerbose(fileModel, history, 3*time.Second); result {
-		case porcupine.Illegal:
-			t.Fatalf("seed %d fits no order:\n%s", seed, explain(history, info))
-		case porcupine.Unknown: // a run of appends that nobody read has too many orders to try
+		if !fits(t, seed, slices.Concat(histories...), filepath.Join(job.Backing, name), cell) {
 			undecided++
 		}
 	}
 	if undecided > *seeds/2 {
 		t.Errorf("%d of %d histories were too hard to check", undecided, *seeds)
 	}
+}
+
+// One client writes every other cell, and so comes to write under claims. Now and then, while it goes on, a
+// second makes some call near its place from any node, and a third reads there.
+func TestBrokenStridesAreLinearizable(t *testing.T) {
+	const cell, writes, between = 64, 240, 20
+	ops := []string{"read", "write", "append", "truncate", "size", "locked read"}
+	job, checked := start(t, 3), 0
+	for seed := range max(*seeds/6, 1) {
+		name, began := fmt.Sprint("file", seed), time.Now()
+		var files, appenders []*os.File
+		for node := range job.Mounts {
+			files = append(files, create(t, job.Path(node, name)))
+			appenders = append(appenders, open(t, job.Path(node, name), os.O_WRONLY|os.O_APPEND))
+		}
+		steady, histories := create(t, job.Path(int(seed%3), name)), make([][]porcupine.Operation, 3)
+		record := func(client int, c call, f, appender *os.File) (err error) {
+			o := porcupine.Operation{ClientId: client, Input: c, Call: int64(time.Since(began))}
+			o.Output, err = c.run(f, appender)
+			o.Return = int64(time.Since(began))
+			histories[client] = append(histories[client], o)
+			return err
+		}
+		places := []chan int{1: make(chan int), 2: make(chan int)}
+		together(t, 3, func(client int) (err error) {
+			if client == 0 {
+				defer close(places[1])
+				defer close(places[2])
+				for i := 0; i < writes && err == nil; i++ {
+					if err = record(0, call{"write", cell, 2 * i, byte(1 + i)}, steady, nil); i%between == between-1 {
+						places[1] <- 2 * i
+						places[2] <- 2 * i
+					}
+				}
+				return err
+			}
+			random := rand.New(rand.NewPCG(seed, uint64(client)))
+			for place := range places[client] {
+				node, c := random.IntN(3), call{"read", cell, place - 4 + random.IntN(10), byte(255 - place/between/2)}
+				if client == 1 {
+					c.op = ops[place/between/2%len(ops)]
+				}
+				err = errors.Join(err, record(client, c, files[node], appenders[node]))
+			}
+			return err
+		})
+		for _, f := range slices.Concat(files, appenders, []*os.File{steady}) {
+			must(t, f.Close())
+		}
+		if fits(t, seed, slices.Concat(histories...), filepath.Join(job.Backing, name), cell) {
+			checked++
+		}
+	}
+	claimed := job.Claimed()
+	if t.Logf("%d histories were checked, and %d writes used claims", checked, claimed); checked == 0 || claimed == 0 {
+		t.Error("want some of each")
+	}
+}
+
+// fits ends the test unless a history fits the model, with the backing file as what a last client reads.
+// It returns false if there are too many orders to try, as there are for a run of appends that nobody read.
+func fits(t *testing.T, seed uint64, history []porcupine.Operation, backing string, cell int) bool {
+	t.Helper()
+	stored, err := os.ReadFile(backing)
+	must(t, err)
+	now := slices.MaxFunc(history, func(a, b porcupine.Operation) int { return cmp.Compare(a.Return, b.Return) }).Return
+	last := func(c call, result int) {
+		now += 2
+		history = append(history, porcupine.Operation{Input: c, Output: result, Call: now - 1, Return: now})
+	}
+	last(call{op: "size", cell: cell}, len(stored))
+	for at, p := range slices.Collect(slices.Chunk(stored, cell)) {
+		last(call{op: "read", cell: cell, at: at}, valueOf(p, cell))
+	}
+	result, info := porcupine.CheckOperationsVerbose(fileModel, history, 3*time.Second)
+	if result == porcupine.Illegal {
+		t.Fatalf("seed %d fits no order:\n%s", seed, explain(history, info))
+	}
+	return result == porcupine.Ok
 }
 
 // explain lists the calls round the end of the longest order that fits the model.

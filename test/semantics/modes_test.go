@@ -25,7 +25,7 @@ func writeStrided(t *testing.T, job *jobtest.Job, name string, want []byte) {
 	})
 }
 
-// --consistency session is still accepted, and means the same as posix.
+// --consistency session is still accepted, and changes nothing.
 func TestSteadyWritesAreCoherent(t *testing.T) {
 	job := start(t, 3, "--consistency", "session")
 	t.Run("disjoint writes", func(t *testing.T) {
@@ -36,14 +36,23 @@ func TestSteadyWritesAreCoherent(t *testing.T) {
 	t.Run("another node breaks in", func(t *testing.T) {
 		steady, other := create(t, job.Path(0, "steady")), create(t, job.Path(1, "steady"))
 		var want []byte
-		for i := range 1200 {
-			p := noise(byte(i), 100)
-			want = append(append(want, make([]byte, 400*i+7-len(want))...), p...)
-			put(t, steady, int64(len(want)-len(p)), p)
-			if i%100 < 99 {
-				continue
+		next := 7
+		write := func(runs int) {
+			for range runs {
+				p := noise(byte(next/400), 100)
+				want = append(append(want, make([]byte, next-len(want))...), p...)
+				put(t, steady, int64(next), p)
+				next += 400
 			}
-			switch last := len(want) - 50; i / 100 % 4 {
+		}
+		for way := range 6 {
+			before := job.Claimed()
+			jobtest.Eventually(t, "a steady writer to use a claim", func() bool {
+				write(40)
+				return job.Claimed() > before
+			})
+			write(3) // starting a process closed a copy of the descriptor, which delivered its batch
+			switch last := len(want) - 50; way {
 			case 0:
 				holds(t, other, want)
 			case 1:
@@ -57,6 +66,15 @@ func TestSteadyWritesAreCoherent(t *testing.T) {
 				_, err := appender.WriteString("end")
 				must(t, err, appender.Close())
 				want = append(want, "end"...)
+			case 4:
+				if size := stat(t, other).Size; size != int64(len(want)) {
+					t.Errorf("the size is %d, want %d", size, len(want))
+				}
+			case 5:
+				must(t, try(steady, unix.F_WRLCK, 0, 0))
+				write(3)
+				must(t, try(steady, unix.F_UNLCK, 0, 0), try(other, unix.F_WRLCK, 0, 0))
+				holds(t, other, want)
 			}
 		}
 		must(t, steady.Close(), other.Close())

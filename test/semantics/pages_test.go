@@ -195,6 +195,13 @@ import sys, numpy as np
 want = np.arange(100_000.0)
 np.save(sys.argv[1] + "/field.npy", want)
 assert (np.load(sys.argv[2] + "/field.npy", mmap_mode="r") == want).all()' "$@"`, job.Mounts...)
+
+		rules := rulesFile(t, `array = [{blocks = "a.{rank}", file = "a", global = [4], grid = [2], dtype = "u1", order = "c", rank_order = "c"}]`)
+		dump := start(t, 2, "--rules", rules)
+		must(t, os.WriteFile(dump.Path(0, "a.0"), []byte{10, 11}, 0o644), os.WriteFile(dump.Path(1, "a.1"), []byte{12, 13}, 0o644))
+		if out := shell(t, `"$@"`, python, jobtest.Root(t)+"/examples/numpy/read.py", dump.Path(1, "a"), "data", "2"); out != "shape (4,)\n12\n" {
+			t.Errorf("read.py printed %q", out)
+		}
 	})
 }
 

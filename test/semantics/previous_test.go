@@ -187,6 +187,23 @@ func TestKeepPreviousOutlivesDeaths(t *testing.T) {
 	}
 }
 
+func TestKeepPreviousTellsANewFileFromADamagedOneWithItsInodeNumber(t *testing.T) {
+	job := start(t, 1, keeping(t)...)
+	kill(child(t, "write", job.Path(0, "killed.bin"), "ready"))
+	damaged := lstat(t, job.Path(0, "killed.bin")).Ino
+	must(t, os.Remove(job.Path(0, "killed.bin")))
+	for try := range 100 {
+		f := create(t, job.Path(0, fmt.Sprint(try, ".bin")))
+		if stat(t, f).Ino == damaged {
+			put(t, f, 0, []byte("whole"))
+			must(t, f.Close(), os.Remove(f.Name()))
+			fileHolds(t, f.Name()+".prev", []byte("whole"))
+			return
+		}
+	}
+	t.Skip("the filesystem did not use the inode number again")
+}
+
 func TestKeepPreviousWarnsOnceOfWritingInPlace(t *testing.T) {
 	job := start(t, 4, keeping(t)...)
 	quarters := func(name string) {

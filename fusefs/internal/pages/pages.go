@@ -176,7 +176,9 @@ func (k *Copy) Refresh() {
 		return
 	}
 	size, _ := k.file.Size() // after an error the kernel's next read fails too
-	k.refresh(size)
+	if k.refresh(size) != nil {
+		_ = k.refresh(size) // the error may have been a passing one, and nobody is there to be told of it
+	}
 	k.notified = true
 }
 
@@ -187,11 +189,12 @@ func (k *Copy) Resize() {
 	}
 }
 
-func (k *Copy) refresh(size int64) {
+func (k *Copy) refresh(size int64) (err error) {
 	last, known := []byte{0}, size > 0
 	// The byte shows until the pages are dropped, but only in a page that is read or that it fills.
 	if known && (k.follows.Load() || size%int64(os.Getpagesize()) == 1) {
-		n, _ := k.file.ReadAt(last, size-1)
+		var n int
+		n, err = k.file.ReadAt(last, size-1)
 		known = n == 1
 	}
 	if known {
@@ -199,6 +202,7 @@ func (k *Copy) refresh(size int64) {
 		k.cache.Kernel.InodeNotifyStoreCache(k.id, size-1, last)
 	}
 	k.drop()
+	return err
 }
 
 func (k *Copy) drop() {
@@ -246,7 +250,9 @@ func (k *Copy) Check(attr *fuse.Attr, stat func() error) error {
 		k.cache.Retime(attr)
 		quiet = false
 	case k.notified || k.cached && k.inode.filled.Load() > 0:
-		k.refresh(size)
+		if err := k.refresh(size); err != nil { // the read would stop at the old size
+			return err
+		}
 	}
 	k.inode.Told(int64(attr.Size))
 	if k.notified = false; quiet {

@@ -38,6 +38,8 @@ func (c *checker) latestDirectory(pattern string, paths []string) (latest string
 			reason = "it has no files"
 		} else if i+1 < len(dirs) && len(d.files) < len(dirs[i+1].files) {
 			reason = fmt.Sprintf("it has %d files, and %s before it has %d", len(d.files), dirs[i+1].File.Path, len(dirs[i+1].files))
+		} else if i+1 < len(dirs) && withBytes(d.files) < withBytes(dirs[i+1].files) {
+			reason = fmt.Sprintf("it has %d files that are not empty, and %s before it has %d", withBytes(d.files), dirs[i+1].File.Path, withBytes(dirs[i+1].files))
 		} else {
 			verdicts, err := c.settleAll(d.files)
 			if files = append(files, verdicts...); err != nil {

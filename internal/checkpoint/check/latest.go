@@ -40,6 +40,7 @@ func Latest(pattern string, paths []string, o Options) (latest string, files []F
 		return "", nil, err
 	}
 	slices.SortFunc(found, newer)
+	someHaveBytes := withBytes(found) > 0
 	for _, f := range found {
 		verdict, err := c.settle(f, &meter{report: o.Progress, total: f.payload()})
 		if err != nil {
@@ -47,6 +48,9 @@ func Latest(pattern string, paths []string, o Options) (latest string, files []F
 		}
 		if verdict.Status == "" {
 			continue
+		}
+		if verdict.Status == Unverified && verdict.Bytes == 0 && someHaveBytes {
+			verdict = verdict.judged(Incomplete, "it is empty, and other files that match are not")
 		}
 		if files = append(files, verdict); verdict.Status == Unverified {
 			o.Log.Warn().Str("file", verdict.Path).Msg("the newest good file has no checksum, so it is unverified")
@@ -60,6 +64,17 @@ func Latest(pattern string, paths []string, o Options) (latest string, files []F
 		return "", nil, exit.Errorf(exit.Data, "no file matches %q", pattern)
 	}
 	return "", files, exit.Errorf(exit.Data, "none of the %d files that match %q can be trusted", len(files), pattern)
+}
+
+// withBytes counts the files that are not empty. A file is made before a job can record it, so a crash or a
+// full disk may leave an empty one of which nothing is recorded.
+func withBytes(found []finding) (n int) {
+	for _, f := range found {
+		if f.File.Bytes > 0 {
+			n++
+		}
+	}
+	return n
 }
 
 func expand(pattern string, paths []string) (candidates []string, err error) {

@@ -56,7 +56,7 @@ type Journal interface {
 	Interrupt(id uint64, path string, ino uint64, stopped bool) error
 	// Emptied says that nothing is left of the file's earlier contents.
 	Emptied(ino uint64) error
-	// Damaged reports whether a file is recorded as failed or interrupted, or was left in flight by an older job.
+	// Damaged reports whether a file is recorded as interrupted, or was left damaged by an older job.
 	Damaged(ino uint64) bool
 }
 

@@ -82,6 +82,7 @@ func (r *Record) open(from int, req proto.OpenRequest) (reply proto.OpenReply, e
 		r.mu.Unlock()
 		return reply, err
 	}
+	isNew := req.Creates && r.state == clean && r.info.Size == 0
 	r.admit(from, &req)
 	if reply.Attached = r.info.Exclusive && r.opens.All == 1; reply.Attached {
 		r.owners[from] = 0
@@ -89,6 +90,9 @@ func (r *Record) open(from int, req proto.OpenRequest) (reply proto.OpenReply, e
 	r.mu.Unlock()
 	if req.Creates {
 		_ = r.journal() // the reply carries any error
+	}
+	if isNew { // it may have the inode number of a damaged file that was removed
+		_ = r.home.cfg.Journal.Emptied(r.ino) // the file merely stays suspect
 	}
 	reply.Info, err = r.Watch(from, req.Watch)
 	return reply, err
