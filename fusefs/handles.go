@@ -36,17 +36,16 @@ type handle struct {
 	cached atomic.Bool // reads a shuffled file through the page cache
 	pages  *pages.Copy // nil unless it can read a shuffled file
 	opened locks.Stamp // of a passthrough file that may be mapped for writing
-	tally  *previous.Tally
+	writes *previous.WriteCounter
 
 	borrowed  sync.WaitGroup // calls on the inode that are using it
 	admission admission
 
-	view       atomic.Pointer[layout.View]
-	interposed atomic.Bool   // the interposer has sent a view, if only the identity
-	writer     atomic.Uint32 // the thread that changed the file last, or 0
-	unflushed  atomic.Bool
-	described  atomic.Bool // the file has a description that a change at or past payload makes false
-	payload    int64
+	view      atomic.Pointer[layout.View]
+	writer    atomic.Uint32 // the thread that changed the file last, or 0
+	unflushed atomic.Bool
+	described atomic.Bool // the file has a description that a change at or past payload makes false
+	payload   int64
 
 	mu       sync.Mutex
 	incoming []byte // the chunks so far of a view

@@ -62,7 +62,7 @@ func (fs *filesystem) write(h *handle, w writeRequest) (done int, err error) {
 		err = h.content.Write(view, w.off, w.data)
 	}
 	if !appending {
-		h.tally.Wrote(view, w.off, int64(done))
+		h.writes.Wrote(view, w.off, int64(done))
 	}
 	switch {
 	case err != nil:

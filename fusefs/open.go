@@ -81,7 +81,7 @@ func (fs *filesystem) openOrdinary(h *handle, path string, k inodes.Kind, mode, 
 	h.described.Store(described)
 	if k == inodes.Shuffled {
 		var s shuffled
-		if s.Handle, h.tally, err = fs.Previous.Open(path, flags, mode, shuffle.OpenOptions{Watch: watchFor(flags, h.direct)}); err == nil {
+		if s.Handle, h.writes, err = fs.Previous.Open(path, flags, mode, shuffle.OpenOptions{Watch: watchFor(flags, h.direct)}); err == nil {
 			h.content, h.key.Ino = s, s.Ino()
 		}
 		return err
@@ -235,7 +235,7 @@ func (fs *filesystem) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 	err = cmp.Or(err, h.header.Close(in.Pid, writer != 0))
 	if wrote {
 		fs.published(h)
-		h.tally.Report()
+		h.writes.Report()
 	}
 	fs.deliverIfLocked(h)
 	_ = fs.Locks.Flush(h.key, h.fh, in.LockOwner) // a dead home has dropped them already

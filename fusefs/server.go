@@ -37,7 +37,7 @@ type Config struct {
 	Locks      *locks.Table
 	Backing    *backing.Dir
 	Rules      *rules.Rules // may be nil
-	Previous   *previous.Keeper
+	Previous   *previous.Files
 	Blocks     *checkpoint.Mount
 	Memory     int64 // --memory
 	AllowRoot  bool  // root may enter the mount too

@@ -39,7 +39,6 @@ func (fs *filesystem) Ioctl(_ <-chan struct{}, in *fuse.IoctlIn, arg []byte, _ *
 		view, err := h.receiveView(arg)
 		if view != nil {
 			h.view.Store(view)
-			h.interposed.Store(true)
 			if h.cached.Load() {
 				h.pages.Forget()
 			}

@@ -43,7 +43,7 @@ type Daemon struct {
 
 	files, top *backing.Dir // the backing, and where the state is
 	attempt    *state.Attempt
-	previous   *previous.Keeper
+	previous   *previous.Files
 	journal    *state.Journal
 	hello      hello
 	wire       *wire.Endpoint

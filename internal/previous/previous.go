@@ -35,7 +35,7 @@ var (
 // staleFor is how long a backing filesystem's client may take to see that a name has a new file.
 const staleFor = 90 * time.Second
 
-// Config is what a Keeper works with.
+// Config is what Files works with.
 type Config struct {
 	Rules   *rules.Rules // may be nil
 	Node    *shuffle.Node
@@ -45,8 +45,8 @@ type Config struct {
 	Log     zerolog.Logger
 }
 
-// Keeper is one node's part in keeping files. A node's ranks share its messages.
-type Keeper struct {
+// Files is one node's way to the files that keep_previous names. A node's ranks share its messages.
+type Files struct {
 	Config
 	home *home
 
@@ -58,13 +58,13 @@ type Keeper struct {
 	unreported map[version]written
 }
 
-// New registers the keeper's handlers, so it must be called before the endpoint has peers.
-func New(c Config) *Keeper {
-	k := &Keeper{Config: c, home: &home{Config: c, names: map[string]*name{}}, unreported: map[version]written{}}
-	methodKeep.Serve(c.Wire, k.home.keep)
-	methodOpened.Serve(c.Wire, k.home.opened)
-	methodWrote.Serve(c.Wire, k.home.wrote)
-	return k
+// New registers the home's handlers, so it must be called before the endpoint has peers.
+func New(c Config) *Files {
+	f := &Files{Config: c, home: &home{Config: c, names: map[string]*name{}}, unreported: map[version]written{}}
+	methodKeep.Serve(c.Wire, f.home.keep)
+	methodOpened.Serve(c.Wire, f.home.opened)
+	methodWrote.Serve(c.Wire, f.home.wrote)
+	return f
 }
 
 // An Action is what is about to happen to a file.
@@ -84,14 +84,14 @@ type keepRequest struct {
 
 // Before keeps a file if the rules name it and it is whole. After an error, which fails the job, the caller
 // must leave the file alone.
-func (k *Keeper) Before(a Action, path string) error {
-	if !k.Rules.KeepsPrevious(path) {
+func (f *Files) Before(a Action, path string) error {
+	if !f.Rules.KeepsPrevious(path) {
 		return nil
 	}
 	r := keepRequest{path, a}
-	_, err := k.keeps.Do(r, func() (wire.None, error) { return methodKeep.Call(k.Wire, k.Wire.Home(path, 0), r) })
+	_, err := f.keeps.Do(r, func() (wire.None, error) { return methodKeep.Call(f.Wire, f.Wire.Home(path, 0), r) })
 	if err != nil {
-		k.Node.Report(path, fmt.Errorf("it could not be kept as %s, so it was left as it is: %w", path+rules.PreviousSuffix, err))
+		f.Node.Report(path, fmt.Errorf("it could not be kept as %s, so it was left as it is: %w", path+rules.PreviousSuffix, err))
 	}
 	return err
 }
@@ -103,28 +103,28 @@ type opened struct {
 	Old     int64  // how much of it holds an earlier dump
 }
 
-// Open is shuffle.Node.Open. It also returns a Tally, if the rules name the file.
-func (k *Keeper) Open(path string, flags int, mode uint32, options shuffle.OpenOptions) (*shuffle.Handle, *Tally, error) {
-	if !k.Rules.KeepsPrevious(path) {
-		h, err := k.Node.Open(path, flags, mode, options)
+// Open is shuffle.Node.Open. It also returns a WriteCounter, if the rules name the file.
+func (f *Files) Open(path string, flags int, mode uint32, options shuffle.OpenOptions) (*shuffle.Handle, *WriteCounter, error) {
+	if !f.Rules.KeepsPrevious(path) {
+		h, err := f.Node.Open(path, flags, mode, options)
 		return h, nil, err
 	}
-	h, o, err := k.openCurrent(path, flags&^unix.O_TRUNC, mode, options)
+	h, o, err := f.openCurrent(path, flags&^unix.O_TRUNC, mode, options)
 	if err == nil && flags&unix.O_TRUNC != 0 {
 		defer h.Release() //nolint:errcheck // it wrote nothing, and only keeps the name from changing hands
-		h, err = k.Node.Open(path, flags&^unix.O_EXCL, mode, options)
+		h, err = f.Node.Open(path, flags&^unix.O_EXCL, mode, options)
 		o.Old = 0
 	}
-	return h, &Tally{keeper: k, version: version{path, o.Emptied}, old: o.Old}, err
+	return h, &WriteCounter{files: f, version: version{path, o.Emptied}, old: o.Old}, err
 }
 
-func (k *Keeper) openCurrent(path string, flags int, mode uint32, options shuffle.OpenOptions) (*shuffle.Handle, opened, error) {
+func (f *Files) openCurrent(path string, flags int, mode uint32, options shuffle.OpenOptions) (*shuffle.Handle, opened, error) {
 	for began := time.Now(); ; time.Sleep(time.Since(began) / 4) {
-		h, err := k.Node.Open(path, flags, mode, options)
+		h, err := f.Node.Open(path, flags, mode, options)
 		if err != nil {
 			return nil, opened{}, err
 		}
-		o, err := k.opens.Do(path, func() (opened, error) { return methodOpened.Call(k.Wire, k.Wire.Home(path, 0), path) })
+		o, err := f.opens.Do(path, func() (opened, error) { return methodOpened.Call(f.Wire, f.Wire.Home(path, 0), path) })
 		if err == nil && (o.Kept != h.Ino() || flags&unix.O_EXCL != 0) {
 			return h, o, nil
 		}
@@ -134,10 +134,10 @@ func (k *Keeper) openCurrent(path string, flags int, mode uint32, options shuffl
 	}
 }
 
-// A Tally counts what one open file writes, so that the job can warn of a file that is rewritten in place.
-// The methods of a nil Tally do nothing.
-type Tally struct {
-	keeper       *Keeper
+// A WriteCounter counts what one open file writes, so that the job can warn of a file that is rewritten in place.
+// The methods of a nil WriteCounter do nothing.
+type WriteCounter struct {
+	files        *Files
 	version      version
 	old          int64
 	all, inPlace atomic.Int64
@@ -155,38 +155,38 @@ type written struct {
 }
 
 // Wrote counts n bytes at a packed offset of a view.
-func (t *Tally) Wrote(v *layout.View, off, n int64) {
-	if t != nil {
-		t.all.Add(n)
-		t.inPlace.Add(max(min(v.Below(t.old)-off, n), 0))
+func (c *WriteCounter) Wrote(v *layout.View, off, n int64) {
+	if c != nil {
+		c.all.Add(n)
+		c.inPlace.Add(max(min(v.Below(c.old)-off, n), 0))
 	}
 }
 
 // Report hands the counts to the name's home.
-func (t *Tally) Report() {
-	if t == nil || t.all.Load() == 0 {
+func (c *WriteCounter) Report() {
+	if c == nil || c.all.Load() == 0 {
 		return
 	}
-	k := t.keeper
-	k.mu.Lock()
-	w := k.unreported[t.version]
-	k.unreported[t.version] = written{t.version, w.All + t.all.Swap(0), w.InPlace + t.inPlace.Swap(0)}
-	k.mu.Unlock()
-	_, _ = k.reports.Do(t.version, func() (wire.None, error) { // an error costs only the warning
-		k.mu.Lock()
-		w, due := k.unreported[t.version]
-		delete(k.unreported, t.version)
-		k.mu.Unlock()
+	f := c.files
+	f.mu.Lock()
+	w := f.unreported[c.version]
+	f.unreported[c.version] = written{c.version, w.All + c.all.Swap(0), w.InPlace + c.inPlace.Swap(0)}
+	f.mu.Unlock()
+	_, _ = f.reports.Do(c.version, func() (wire.None, error) { // an error costs only the warning
+		f.mu.Lock()
+		w, due := f.unreported[c.version]
+		delete(f.unreported, c.version)
+		f.mu.Unlock()
 		if !due {
 			return wire.None{}, nil
 		}
-		return methodWrote.Call(k.Wire, k.Wire.Home(w.Version.Path, 0), w)
+		return methodWrote.Call(f.Wire, f.Wire.Home(w.Version.Path, 0), w)
 	})
 }
 
 // Warnings returns what this node has warned of as a home.
-func (k *Keeper) Warnings() []string {
-	k.home.mu.Lock()
-	defer k.home.mu.Unlock()
-	return k.home.warnings[:len(k.home.warnings):len(k.home.warnings)]
+func (f *Files) Warnings() []string {
+	f.home.mu.Lock()
+	defer f.home.mu.Unlock()
+	return f.home.warnings[:len(f.home.warnings):len(f.home.warnings)]
 }
