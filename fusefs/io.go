@@ -50,9 +50,6 @@ func (fs *filesystem) write(h *handle, w writeRequest) (done int, err error) {
 		}
 	}
 	h.writtenBy(w.thread)
-	if !h.unflushed.Load() {
-		h.unflushed.Store(true)
-	}
 	switch done = w.n; {
 	case len(w.data) < w.n:
 		done, err = h.content.(shuffled).WriteFrom(view, w.off, w.pipe, w.n)
@@ -63,6 +60,9 @@ func (fs *filesystem) write(h *handle, w writeRequest) (done int, err error) {
 	}
 	if !appending {
 		h.writes.Wrote(view, w.off, int64(done))
+	}
+	if !h.unflushed.Load() { // only now, since a duplicate may have been closed during the write
+		h.unflushed.Store(true)
 	}
 	switch {
 	case err != nil:

@@ -116,12 +116,12 @@ func (j *Job) Pid(node int) int { return j.Daemons[node].Pid() }
 // Path names a file as a node sees it through its mount.
 func (j *Job) Path(node int, name string) string { return filepath.Join(j.Mounts[node], name) }
 
-// Claimed returns how many of the job's writes have joined a batch under a claim.
-func (j *Job) Claimed() int64 {
+// Total returns the job's figures so far.
+func (j *Job) Total() counters.Counters {
 	j.t.Helper()
 	var status struct{ Total counters.Counters }
 	Must(j.t, json.Unmarshal([]byte(Lexfs(j.t, "status", "--json", j.Mounts[0]).Stdout), &status))
-	return status.Total.WritesClaimed
+	return status.Total
 }
 
 // Stop ends the job, and fails the test unless every daemon exits with status 0.

@@ -37,7 +37,8 @@ func (h *home) keepFile(n *name, r keepRequest) error {
 	if err = ifPresent(err); err != nil || 2*st.Size < old.Size {
 		return err
 	}
-	if old.Ino != st.Ino && old.Size == st.Size && old.Mtim == st.Mtim {
+	// Size and time alone would not do, since Lustre's times are whole seconds.
+	if n.filled == 0 && old.Ino != st.Ino && old.Size == st.Size && old.Mtim == st.Mtim {
 		return nil // it was copied for another rank, which is about to empty it
 	}
 	// A crash, or a removal that failed, may have left the file with both names.

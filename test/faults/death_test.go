@@ -110,6 +110,31 @@ func daemonDies(t *testing.T, j *jobtest.Job, victim int, strike func()) {
 	}
 }
 
+func TestAClaimsHolderDies(t *testing.T) {
+	t.Parallel()
+	const run = 700
+	j := jobtest.Start(t, options(2, quickDeath))
+	reader, writer := newRank(t).open(j.Path(0, "f")), newRank(t).open(j.Path(1, "f"))
+	var last int64
+	jobtest.Eventually(t, "a steady writer to use a claim", func() bool {
+		for range 40 {
+			last += 2 * run
+			must(t, writer.write(1, last, run))
+		}
+		return j.Total().WritesClaimed > 0
+	})
+	// The victim's batch may or may not have left it, and nobody else can know.
+	must(t, writer.write(1, last+2*run, run))
+	j.Daemons[1].Signal(syscall.SIGKILL)
+	wantErr(t, "fsync", reader.sync(), unix.EIO)
+	wantErr(t, "a read of the last write", reader.read(1, last+2*run, run), unix.EIO)
+	wantExit(t, jobtest.Lexfs(t, "unmount", j.Mounts[0]), 1)
+	wantExit(t, j.Daemons[0].Wait(), 1, "node 1 died", "f:")
+	wantExit(t, jobtest.Lexfs(t, "unmount", j.Mounts[1]), 1)
+	j.Wait()
+	wantSuspects(t, j.Backing, map[string]string{"f": "incomplete"})
+}
+
 // namespaces are two networks of the test's own, its sides 0 and 1.
 type namespaces struct {
 	t    *testing.T
@@ -244,7 +269,7 @@ func TestASuspendedJobIsNotDead(t *testing.T) {
 	wantBytes(t, backing+"/f", 1, span)
 }
 
-func TestTheChairDiesWhileOthersWait(t *testing.T) {
+func TestNodeZeroDiesWhileOthersWait(t *testing.T) {
 	t.Parallel()
 	j := jobtest.Start(t, options(4, quickDeath))
 	newRank(t).store(j.Path(3, "f"), 1, span)

@@ -125,7 +125,7 @@ func TestConnectionsDropUnderClaims(t *testing.T) {
 		}))
 	}
 	dropConnections(t, j, workers...)
-	if must(t, reader.read(1, 0, runs*run), reader.close()); j.Claimed() == 0 {
+	if must(t, reader.read(1, 0, runs*run), reader.close()); j.Total().WritesClaimed == 0 {
 		t.Error("no write used a claim")
 	}
 	j.Stop()

@@ -131,12 +131,15 @@ func TestWaitingWritesHoldUpNothingElse(t *testing.T) {
 			return len(done) > 0 || strings.HasPrefix(string(call), fmt.Sprint(unix.SYS_PWRITE64, " "))
 		})
 		answered := make(chan error, 1)
-		go func() { answered <- os.MkdirAll(job.Path(0, fmt.Sprint(i)), 0o755) }()
+		go func() {
+			dir := job.Path(0, fmt.Sprint(i))
+			answered <- errors.Join(os.Mkdir(dir, 0o755), unix.Stat(dir, new(unix.Stat_t)))
+		}()
 		select {
 		case err := <-answered:
 			must(t, err)
 		case <-time.After(time.Minute):
-			t.Fatalf("%d waiting writes hold up a mkdir", i+1)
+			t.Fatalf("%d waiting writes hold up a mkdir or a stat", i+1)
 		}
 	}
 	if len(done) > 0 {

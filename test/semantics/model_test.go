@@ -185,7 +185,7 @@ func TestBrokenStridesAreLinearizable(t *testing.T) {
 			checked++
 		}
 	}
-	claimed := job.Claimed()
+	claimed := job.Total().WritesClaimed
 	if t.Logf("%d histories were checked, and %d writes used claims", checked, claimed); checked == 0 || claimed == 0 {
 		t.Error("want some of each")
 	}

@@ -46,10 +46,10 @@ func TestSteadyWritesAreCoherent(t *testing.T) {
 			}
 		}
 		for way := range 6 {
-			before := job.Claimed()
+			before := job.Total().WritesClaimed
 			jobtest.Eventually(t, "a steady writer to use a claim", func() bool {
 				write(40)
-				return job.Claimed() > before
+				return job.Total().WritesClaimed > before
 			})
 			write(3) // starting a process closed a copy of the descriptor, which delivered its batch
 			switch last := len(want) - 50; way {

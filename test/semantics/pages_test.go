@@ -12,6 +12,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -203,6 +204,23 @@ assert (np.load(sys.argv[2] + "/field.npy", mmap_mode="r") == want).all()' "$@"`
 			t.Errorf("read.py printed %q", out)
 		}
 	})
+}
+
+func TestAnUnchangedInputIsLoadedOnce(t *testing.T) {
+	job, want := start(t, 2), noise(1, 24*extent) // each node would read a small file by itself
+	stored := filepath.Join(job.Backing, "input")
+	must(t, os.WriteFile(stored, want, 0o644))
+	jobtest.Eventually(t, "the input to be older than two ticks of the kernel's clock", func() bool {
+		return time.Since(time.Unix(new(lstat(t, stored).Ctim).Unix())) > 50*time.Millisecond
+	})
+	for round := range 4 {
+		f := open(t, job.Path(round%2, "input"), []int{os.O_RDONLY, unix.O_DIRECT}[round/2])
+		holds(t, f, want)
+		must(t, f.Close())
+	}
+	if loaded := job.Total().BytesLoaded; loaded != int64(len(want)) {
+		t.Errorf("%d bytes were loaded, want %d", loaded, len(want))
+	}
 }
 
 func TestCachedReadsAndSeeksFollowEveryChange(t *testing.T) {

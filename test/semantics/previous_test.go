@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -93,6 +94,13 @@ func TestKeepPrevious(t *testing.T) {
 		must(t, os.Remove(job.Path(0, "staged.bin")))
 		fileHolds(t, job.Path(0, "staged.bin.prev"), noise(2, dumpSize/2))
 		latestIs(t, job.Backing, "staged.bin", "staged.bin.prev")
+	})
+	t.Run("dumps with the same size and time are told apart", func(t *testing.T) {
+		file, second := job.Path(0, "quick.bin"), time.Now().Truncate(time.Second)
+		for step := range byte(3) {
+			must(t, os.WriteFile(file, noise(step, dumpSize), 0o644), os.Chtimes(file, second, second))
+		}
+		fileHolds(t, file+".prev", noise(1, dumpSize))
 	})
 	t.Run("a file that is being written is not whole", func(t *testing.T) {
 		must(t, os.WriteFile(job.Path(0, "open.bin"), noise(0, dumpSize), 0o644))

@@ -13,7 +13,7 @@
 // nothing lowers it but a short read or an answer with attributes. And it ignores the attributes in any
 // answer that a notification has overtaken.
 //
-// Copy.mu is held across reads of the file. Cache.mu and Inode.mu are taken alone.
+// Inode.refreshing is held across reads of the file. Cache.mu and Inode.mu are taken alone.
 package pages
 
 import (
@@ -50,6 +50,10 @@ type File interface {
 type Inode struct {
 	largest atomic.Int64 // its size is at most this
 	filled  atomic.Int64 // bytes read into pages since they were last dropped
+	paged   atomic.Bool  // one of its copies follows the file, so it may have pages
+
+	// refreshing guards its copies. They share their pages, so none may answer while another is dropping them.
+	refreshing sync.Mutex
 
 	mu       sync.Mutex
 	refusals uint64
@@ -102,7 +106,7 @@ type Copy struct {
 	cached  bool // read(2) goes through the page cache
 	follows atomic.Bool
 
-	mu       sync.Mutex
+	// Guarded by inode.refreshing.
 	closed   bool
 	notified bool      // a notification may have overtaken the next answer
 	valid    uint64    // 1 + the version of the lease under which the pages were read, or 0
@@ -132,13 +136,16 @@ func (k *Copy) Close() {
 		delete(c.copies, k.ino)
 	}
 	c.mu.Unlock()
-	k.mu.Lock()
-	defer k.mu.Unlock()
+	k.inode.refreshing.Lock()
+	defer k.inode.refreshing.Unlock()
 	k.closed = true
 }
 
 // Follow has the copy refreshed at every change, and reports whether that is new.
-func (k *Copy) Follow() bool { return !k.follows.Load() && !k.follows.Swap(true) }
+func (k *Copy) Follow() bool {
+	k.inode.paged.Store(true)
+	return !k.follows.Swap(true)
+}
 
 // Changed is for a change that the file's home tells of.
 func (c *Cache) Changed(ino uint64) {
@@ -170,8 +177,8 @@ func (c *Cache) Retime(attr *fuse.Attr) {
 
 // Refresh drops the pages, and gives the kernel the file's present size if that has grown.
 func (k *Copy) Refresh() {
-	k.mu.Lock()
-	defer k.mu.Unlock()
+	k.inode.refreshing.Lock()
+	defer k.inode.refreshing.Unlock()
 	if k.closed {
 		return
 	}
@@ -192,7 +199,7 @@ func (k *Copy) Resize() {
 func (k *Copy) refresh(size int64) (err error) {
 	last, known := []byte{0}, size > 0
 	// The byte shows until the pages are dropped, but only in a page that is read or that it fills.
-	if known && (k.follows.Load() || size%int64(os.Getpagesize()) == 1) {
+	if known && (k.inode.paged.Load() || size%int64(os.Getpagesize()) == 1) {
 		var n int
 		n, err = k.file.ReadAt(last, size-1)
 		known = n == 1
@@ -221,16 +228,16 @@ func (k *Copy) drop() {
 
 // Forget is for a file that reads differently although nobody wrote it, as it does through a new view.
 func (k *Copy) Forget() {
-	k.mu.Lock()
-	defer k.mu.Unlock()
+	k.inode.refreshing.Lock()
+	defer k.inode.refreshing.Unlock()
 	k.valid = 0
 }
 
 // Check answers the request for attributes that comes before a read or a seek. If the file may have changed
 // since the last one, it calls stat to fill in attr.
 func (k *Copy) Check(attr *fuse.Attr, stat func() error) error {
-	k.mu.Lock()
-	defer k.mu.Unlock()
+	k.inode.refreshing.Lock()
+	defer k.inode.refreshing.Unlock()
 	version, quiet := k.file.Lease()
 	if k.cached && quiet && k.valid == version+1 && !k.notified {
 		if k.inode.filled.Load() >= streamed {
