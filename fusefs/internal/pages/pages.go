@@ -11,7 +11,7 @@
 // Three facts about the kernel shape the rest. Dropping pages waits for those that are being read, so no read
 // may wait for a refresh. The only way to raise its size unasked is to store the file's last byte, and
 // nothing lowers it but a short read or an answer with attributes. And it ignores the attributes in any
-// answer that a notification has overtaken.
+// answer that a notification has overtaken, so pages are dropped only if there are any.
 //
 // Inode.refreshing is held across reads of the file. Cache.mu and Inode.mu are taken alone.
 package pages
@@ -109,6 +109,7 @@ type Copy struct {
 	// Guarded by inode.refreshing.
 	closed   bool
 	notified bool      // a notification may have overtaken the next answer
+	lowered  int64     // the size that the last answer was to take back, or 0
 	valid    uint64    // 1 + the version of the lease under which the pages were read, or 0
 	attr     fuse.Attr // as of that version
 }
@@ -182,6 +183,7 @@ func (k *Copy) Refresh() {
 	if k.closed {
 		return
 	}
+	k.inode.Told(k.lowered)  // the last answer may not have arrived yet
 	size, _ := k.file.Size() // after an error the kernel's next read fails too
 	if k.refresh(size) != nil {
 		_ = k.refresh(size) // the error may have been a passing one, and nobody is there to be told of it
@@ -199,7 +201,8 @@ func (k *Copy) Resize() {
 func (k *Copy) refresh(size int64) (err error) {
 	last, known := []byte{0}, size > 0
 	// The byte shows until the pages are dropped, but only in a page that is read or that it fills.
-	if known && (k.inode.paged.Load() || size%int64(os.Getpagesize()) == 1) {
+	fills := size%int64(os.Getpagesize()) == 1
+	if known && (fills || k.inode.paged.Load()) {
 		var n int
 		n, err = k.file.ReadAt(last, size-1)
 		known = n == 1
@@ -208,7 +211,9 @@ func (k *Copy) refresh(size int64) (err error) {
 		k.inode.Told(size)
 		k.cache.Kernel.InodeNotifyStoreCache(k.id, size-1, last)
 	}
-	k.drop()
+	if fills || k.inode.filled.Load() > 0 {
+		k.drop()
+	}
 	return err
 }
 
@@ -249,11 +254,13 @@ func (k *Copy) Check(attr *fuse.Attr, stat func() error) error {
 	if err := stat(); err != nil {
 		return err
 	}
-	k.valid = 0
+	k.valid, k.lowered = 0, 0
 	switch size := int64(attr.Size); {
 	case size < k.inode.largest.Load():
-		// This answer must count, so no notification may precede it.
-		k.inode.largest.Store(size)
+		// This answer must count, so no notification may precede it. If one has, the next answer tries again.
+		if !k.notified {
+			k.lowered = k.inode.largest.Swap(size)
+		}
 		k.cache.Retime(attr)
 		quiet = false
 	case k.notified || k.cached && k.inode.filled.Load() > 0:

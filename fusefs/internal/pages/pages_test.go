@@ -44,3 +44,36 @@ func TestOneDescriptorsRefreshDoesNotShowThroughAnother(t *testing.T) {
 		t.Errorf("%q was stored as the last byte, in a page that the other descriptor reads", k.stored)
 	}
 }
+
+// The kernel ignores an answer that a drop overtakes, and then keeps a size that is too large.
+func TestDropsDoNotKeepTheKernelFromLearningOfATruncate(t *testing.T) {
+	for name, paged := range map[string]bool{"with pages": true, "without": false} {
+		for _, dropFirst := range []bool{true, false} {
+			drops, inode, file := 0, &Inode{}, text("abc")
+			k := (&Cache{Kernel: &kernel{dropping: func() { drops++ }}}).Open(file, 1, 1, inode, paged)
+			read := func() {
+				if err := k.Check(&fuse.Attr{Size: uint64(len(file))}, func() error { return nil }); err != nil {
+					t.Fatal(err)
+				}
+				if paged {
+					inode.Filled(len(file))
+				}
+			}
+			read()
+			inode.Told(100)
+			if dropFirst {
+				k.Refresh()
+				read()
+			} else {
+				read()
+				k.Refresh()
+			}
+			if paged {
+				drops = 0
+			}
+			if read(); drops > 0 {
+				t.Errorf("%s, drop first %v: no answer was sure to count", name, dropFirst)
+			}
+		}
+	}
+}
