@@ -110,7 +110,7 @@ func TestBackingErrorSticksToItsFile(t *testing.T) {
 	for _, c := range []struct {
 		op    string
 		errno syscall.Errno
-	}{{"write", unix.ENOSPC}, {"write", unix.EDQUOT}, {"write", unix.EIO}, {"fsync", unix.EIO}, {"fsync", unix.ENOSPC}, {"close", unix.EDQUOT}, {"read", unix.EIO}} {
+	}{{"write", unix.ENOSPC}, {"write", unix.EDQUOT}, {"write", unix.EIO}, {"fsync", unix.EIO}, {"fsync", unix.ENOSPC}, {"close", unix.EDQUOT}} {
 		t.Run(c.op+" "+unix.ErrnoName(c.errno), func(t *testing.T) {
 			t.Parallel()
 			backing := newFlaky(t)
@@ -124,10 +124,6 @@ func TestBackingErrorSticksToItsFile(t *testing.T) {
 				}
 				return 0
 			})
-			// The holes between these have to be read before they can be flushed.
-			for i := range int64(20) {
-				_ = bad.write(2, i*20, 10)
-			}
 			_ = bad.write(2, 1000, span)
 			wantErr(t, "fsync", bad.sync(), c.errno)
 

@@ -156,9 +156,9 @@ func TestASignalDoesNotExcuseAKilledRank(t *testing.T) {
 	open := script.open("$LEXFS_DIR/0/open")
 	must(t, open.write(1, 0, span), script.try(Order{Op: "trap"}))
 	kill := func(name string) {
-		victim := newRank(t)
+		victim, process := startRank(t)
 		must(t, victim.open(script.dir+"/1/"+name).write(2, 0, span), syscall.Kill(victim.pid, syscall.SIGKILL))
-		jobtest.Eventually(t, "the record of "+name, func() bool { return suspects(t, backing)[name] == "interrupted" })
+		process.Wait() // its exit waits for its close, which makes the record
 	}
 	must(t, script.open("$LEXFS_DIR/0/shared").write(2, 0, span))
 	kill("shared") // which the signal then finds open

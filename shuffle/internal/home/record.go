@@ -90,6 +90,7 @@ type Record struct {
 	lastWrite int64
 	tidy      *time.Timer
 	touched   bool // one of the opens that now overlap has set the file's time
+	signalled bool // the journal has it as interrupted, since it was open at a signal
 	unlinked  bool
 }
 
@@ -232,7 +233,8 @@ func (r *Record) journal() (err error) {
 	r.journaling.Lock()
 	r.mu.Lock()
 	path, failed := r.info.Path, r.info.Fault != nil
-	if !r.state.inFlight() {
+	// After a signal the other record keeps it suspect, and says that all that was written is stored.
+	if !r.state.inFlight() || r.state == synced && r.signalled {
 		path = ""
 	}
 	r.mu.Unlock()
@@ -254,14 +256,28 @@ func (r *Record) journal() (err error) {
 }
 
 // Interrupt records that a writer was stopped or signalled, if the job has changed the file.
-func (r *Record) Interrupt(stopped bool) error {
+func (r *Record) Interrupt(stopped bool) (err error) {
+	if !stopped {
+		r.shape.RLock() // a truncate to nothing withdraws the record
+		defer r.shape.RUnlock()
+	}
 	r.journaling.Lock()
-	defer r.journaling.Unlock()
 	r.mu.Lock()
 	path, changed := r.info.Path, r.state.inFlight()
 	r.mu.Unlock()
-	if !changed {
-		return nil
+	if changed {
+		err = r.home.cfg.Journal.Interrupt(uint64(r.id), path, r.ino, stopped)
 	}
-	return r.home.cfg.Journal.Interrupt(uint64(r.id), path, r.ino, stopped)
+	r.journaling.Unlock()
+	if changed && err == nil && !stopped {
+		_ = r.setSignalled(true) // an error sticks to the file
+	}
+	return err
+}
+
+func (r *Record) setSignalled(to bool) error {
+	r.mu.Lock()
+	r.signalled = to
+	r.mu.Unlock()
+	return r.journal()
 }

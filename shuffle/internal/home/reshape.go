@@ -108,7 +108,9 @@ func (r *Record) Reshape(from int, c proto.Change) error {
 		r.announce(proto.Nobody)
 	}
 	if err == nil && c.Kind == proto.ChangeSize && c.Size == 0 {
-		err = r.home.cfg.Journal.Emptied(r.ino)
+		if err = r.setSignalled(false); err == nil {
+			err = r.home.cfg.Journal.Emptied(r.ino)
+		}
 	}
 	return err
 }
