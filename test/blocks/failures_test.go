@@ -117,6 +117,14 @@ func TestAShortBlockIsNotCompletedByTheNextDump(t *testing.T) {
 	j.writeAt(f, j.block(2, 3), 0)
 	must(t, f.Close())
 
+	// Rank 3 is so far ahead that deleting its short block leaves nothing of the dump.
+	must(t, os.WriteFile(j.path("deleted", 3), j.block(1, 3)[:50], 0o644))
+	j.remove("deleted", 3)
+	j.write("deleted", 2, 3)
+	j.write("deleted", 1, 0, 1)
+	_ = os.WriteFile(j.path("deleted", 2), j.block(1, 2), 0o644) // it may be told of the loss
+	wantAbsent(t, j.final("deleted"))
+
 	j.wantFailure("next.lat", "no telling which dump")
 	j.wantPublished("first", 2)
 	wantAbsent(t, j.final("overtaken"))

@@ -160,6 +160,19 @@ func TestOverwritesThatTheRunningChecksumCannotFollow(t *testing.T) {
 	j.wantLogged(secondPass)
 }
 
+// A small write waits in a batch, which must not reach the file after a later write by another descriptor.
+func TestTheLaterOfTwoDescriptorsWins(t *testing.T) {
+	j := start(t, small(), jobtest.Options{})
+	for dump, nodes := range [][2]int{{0, 0}, {1, 1}, {0, 1}} {
+		j.write("x", dump, 1, 2, 3)
+		f, g := j.open(j.at(nodes[0], "b.x.0"), replace), j.open(j.at(nodes[1], "b.x.0"), os.O_WRONLY)
+		j.writeAt(f, j.block(9, 0), 0)
+		j.writeAt(g, j.block(dump, 0), 0)
+		must(t, g.Close(), f.Close())
+		j.wantPublished("x", dump)
+	}
+}
+
 func TestABlockInMorePiecesThanOneMessageHolds(t *testing.T) {
 	j := start(t, model.Plain(1, []int{18000}, 1), jobtest.Options{Nodes: 1})
 	data := j.block(1, 0)

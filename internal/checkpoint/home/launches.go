@@ -35,10 +35,12 @@ type evidence struct {
 	// These come from a rank that began a block twice (tries.go).
 	unproven error // nothing is published until the job ends with the counts level
 	refuted  error // nothing more is taken from these processes
+	// deleted has the tries of ranks whose short blocks were deleted when no other rank had one in that generation.
+	deleted map[int64][]try
 }
 
 func (e *evidence) none() bool {
-	return len(e.ousted) == 0 && e.doubt == certain && e.unproven == nil && e.refuted == nil
+	return len(e.ousted)+len(e.deleted) == 0 && e.doubt == certain && e.unproven == nil && e.refuted == nil
 }
 
 // lineage is what the writers of one generation have in common.
@@ -128,6 +130,7 @@ func (c *checkpoint) place(node int, r RegisterRequest) (*generation, *block, er
 	}
 	g.blocks[r.Rank] = next
 	g.add(node, o)
+	c.recallTries(g, r.Rank, o)
 	c.header.blockBegun(g, r.Rank, o.process())
 	return g, next, nil
 }

@@ -176,6 +176,8 @@ func (c *checkpoint) dropPassed() {
 		if g.state != sealed && (g.left == c.array.Ranks() || vacant) {
 			if g.overtaken {
 				c.abandonTries(g)
+			} else if g.left == 0 {
+				c.keepTries(g)
 			}
 			c.drop(g, g.reported)
 			i--

@@ -60,6 +60,30 @@ func (g *generation) addTry(b *block, t try) {
 	g.mostTries = max(g.mostTries, len(b.tries))
 }
 
+// keepTries is for a generation that goes because all its blocks were deleted unfinished. Ranks that had not
+// reached it are still a dump behind the others.
+func (c *checkpoint) keepTries(g *generation) {
+	for rank, b := range g.blocks {
+		if b.withdrawn == nil || b.withdrawn.killed || int64(len(g.blocks)) == c.array.Ranks() {
+			continue
+		}
+		if c.evidence.deleted == nil {
+			c.evidence.deleted = map[int64][]try{}
+		}
+		c.evidence.deleted[rank] = append(b.tries[:min(len(b.tries), maxTries-1)], *b.withdrawn)
+	}
+}
+
+// recallTries gives a rank's new block the tries that were kept, unless its writer has another launcher.
+func (c *checkpoint) recallTries(g *generation, rank int64, o Origin) {
+	if o.New <= 1 {
+		for _, t := range c.evidence.deleted[rank] {
+			g.addTry(g.blocks[rank], t)
+		}
+	}
+	delete(c.evidence.deleted, rank)
+}
+
 // leave fails an unfinished block whose rank is going on to a later generation.
 func (c *checkpoint) leave(i int, rank int64) {
 	g := c.generations[i]
