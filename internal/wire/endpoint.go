@@ -77,6 +77,8 @@ type Endpoint struct {
 	peers       []atomic.Pointer[peer]
 	addrs       []atomic.Pointer[string]
 	handlers    sync.Map // by the method's name
+	kept        sync.Map // the combined calls whose callers have yet to ask for the reply, by number
+	lastKept    atomic.Uint64
 	scratch     *stream.Stock
 	listener    *listener
 	subnets     []netip.Prefix

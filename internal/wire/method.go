@@ -66,16 +66,20 @@ func (m Method[Req, Rep]) Call(e *Endpoint, to int, req Req) (rep Rep, err error
 // Serve makes f this node's handler of the method. Handlers run concurrently and may block for any time.
 func (m Method[Req, Rep]) Serve(e *Endpoint, f func(from int, req Req) (Rep, error)) {
 	e.handlers.Store(m.name, func(from int, body []byte) ([]byte, error) {
-		var req Req
-		if err := decode(body, &req); err != nil {
-			return nil, err
-		}
-		rep, err := f(from, req)
-		if err != nil {
-			return nil, err
-		}
-		return encode(rep)
+		return answer(body, func(req Req) (Rep, error) { return f(from, req) })
 	})
+}
+
+func answer[Req, Rep any](body []byte, f func(Req) (Rep, error)) ([]byte, error) {
+	var req Req
+	if err := decode(body, &req); err != nil {
+		return nil, err
+	}
+	rep, err := f(req)
+	if err != nil {
+		return nil, err
+	}
+	return encode(rep)
 }
 
 func (e *Endpoint) handle(method string, from int, body []byte) ([]byte, error) {

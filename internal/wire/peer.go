@@ -30,6 +30,8 @@ type peer struct {
 	pinging atomic.Bool
 	dead    atomic.Bool
 
+	queue callQueue
+
 	mu sync.Mutex
 	// This node as the caller.
 	lastCall  uint64
