@@ -49,6 +49,11 @@ func (fs *filesystem) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.A
 	defer h.giveBack()
 	var err error
 	fs.afterWalk(&in.InHeader, path, func() { err = fs.describe(n, path, h, &out.Attr) })
+	if errors.Is(err, unix.ENOENT) {
+		if _, ok := fs.Blocks.StandIn(path, in.Pid); ok {
+			err = nil
+		}
+	}
 	n.Pages.Told(int64(out.Size))
 	return fs.status(err)
 }

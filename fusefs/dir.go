@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/fusefs/internal/inodes"
+	"github.com/lexfs/lexfs/internal/checkpoint"
 )
 
 func (fs *filesystem) OpenDir(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
@@ -26,27 +27,41 @@ func (fs *filesystem) OpenDir(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.Open
 	return fs.status(err)
 }
 
+// A listing has the backing's entries, and after them the block names.
+type listing struct {
+	entries []fuse.DirEntry
+	blocks  checkpoint.Listing
+	real    map[string]bool // the entries that have a block's name
+}
+
 // ReadDir serves a listing that is made anew each time the directory is read from its start.
 func (fs *filesystem) ReadDir(_ <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
 	h := fs.handles.get(in.Fh)
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if in.Offset == 0 || h.entries == nil {
+	if in.Offset == 0 || h.listing == nil {
 		_, dir := fs.inodes.Get(in.NodeId)
 		var err error
-		if h.entries, err = fs.list(dir); err != nil {
+		if h.listing, err = fs.list(dir); err != nil {
 			return fs.status(err)
 		}
 	}
-	for _, e := range h.entries[min(in.Offset, uint64(len(h.entries))):] {
+	l := h.listing
+	stored := uint64(len(l.entries))
+	for _, e := range l.entries[min(in.Offset, stored):] {
 		if !out.AddDirEntry(e) {
+			return fuse.OK
+		}
+	}
+	for position, name := range l.blocks.From(int64(max(in.Offset, stored) - stored)) {
+		if !l.real[name] && !out.AddDirEntry(fuse.DirEntry{Name: name, Mode: unix.S_IFREG, Off: stored + uint64(position) + 1}) {
 			break
 		}
 	}
 	return fuse.OK
 }
 
-func (fs *filesystem) list(dir string) ([]fuse.DirEntry, error) {
+func (fs *filesystem) list(dir string) (*listing, error) {
 	blocks, err := fs.Blocks.List(dir)
 	if err != nil {
 		return nil, err
@@ -55,26 +70,19 @@ func (fs *filesystem) list(dir string) ([]fuse.DirEntry, error) {
 	if err != nil {
 		return nil, err
 	}
-	entries := append(make([]fuse.DirEntry, 0, 2+len(stored)+len(blocks)),
+	l := &listing{blocks: blocks, real: map[string]bool{}, entries: append(make([]fuse.DirEntry, 0, 2+len(stored)),
 		fuse.DirEntry{Name: ".", Mode: unix.S_IFDIR, Ino: fs.inodes.Number(dir)},
-		fuse.DirEntry{Name: "..", Mode: unix.S_IFDIR, Ino: fs.inodes.Number(path.Dir(dir))})
-	unlisted := make(map[string]bool, len(blocks))
-	for _, name := range blocks {
-		unlisted[name] = true
-	}
+		fuse.DirEntry{Name: "..", Mode: unix.S_IFDIR, Ino: fs.inodes.Number(path.Dir(dir))})}
 	for _, e := range stored {
-		if !fs.hidden(join(dir, e.Name), e.Name) {
-			entries = append(entries, fuse.DirEntry{Name: e.Name, Mode: e.Type, Ino: e.Ino})
-			delete(unlisted, e.Name)
+		name := join(dir, e.Name)
+		if !fs.hidden(name, e.Name) {
+			l.entries = append(l.entries, fuse.DirEntry{Name: e.Name, Mode: e.Type, Ino: e.Ino})
+		}
+		if fs.Blocks.IsBlock(name) {
+			l.real[e.Name] = true
 		}
 	}
-	for _, name := range blocks {
-		if unlisted[name] {
-			entries = append(entries, fuse.DirEntry{Name: name, Mode: unix.S_IFREG})
-			delete(unlisted, name)
-		}
-	}
-	return entries, nil
+	return l, nil
 }
 
 func (fs *filesystem) ReleaseDir(in *fuse.ReleaseIn) { fs.handles.drop(in.Fh) }

@@ -4,7 +4,6 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/fusefs/internal/inodes"
@@ -50,7 +49,7 @@ type handle struct {
 	mu       sync.Mutex
 	incoming []byte // the chunks so far of a view
 	expected uint32
-	entries  []fuse.DirEntry
+	listing  *listing
 }
 
 type inode = inodes.Inode[*handle]

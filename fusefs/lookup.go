@@ -64,6 +64,11 @@ func (fs *filesystem) lookup(path string, thread uint32, out *fuse.EntryOut) err
 		f.st, f.kind, err = fs.stat(path)
 		return f, err
 	})
+	if errors.Is(err, unix.ENOENT) {
+		if st, ok := fs.Blocks.StandIn(path, thread); ok {
+			f, err = found{st, fs.kindOf(path)}, nil
+		}
+	}
 	if err == nil {
 		fs.entry(path, f.kind, &f.st, thread, out)
 	}

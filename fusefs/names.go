@@ -70,16 +70,6 @@ func (fs *filesystem) add(in *fuse.InHeader, name string, lost uint32, out *fuse
 	return fs.status(err)
 }
 
-// unlessBlock refuses to put anything but a block under a block's name.
-func (fs *filesystem) unlessBlock(create func(path string) error) func(string) error {
-	return func(path string) error {
-		if fs.Blocks.IsBlock(path) {
-			return unix.EPERM
-		}
-		return create(path)
-	}
-}
-
 func (fs *filesystem) Mkdir(_ <-chan struct{}, in *fuse.MkdirIn, name string, out *fuse.EntryOut) fuse.Status {
 	mode, lost := fs.creationMode(in.Mode, in.Umask)
 	return fs.add(&in.InHeader, name, lost, out, func(path string) error { return fs.Backing.Mkdir(path, mode) })
@@ -87,25 +77,28 @@ func (fs *filesystem) Mkdir(_ <-chan struct{}, in *fuse.MkdirIn, name string, ou
 
 func (fs *filesystem) Mknod(_ <-chan struct{}, in *fuse.MknodIn, name string, out *fuse.EntryOut) fuse.Status {
 	mode, lost := fs.creationMode(in.Mode, in.Umask)
-	return fs.add(&in.InHeader, name, lost, out, fs.unlessBlock(func(path string) error {
+	return fs.add(&in.InHeader, name, lost, out, func(path string) error {
+		if fs.Blocks.IsBlock(path) { // a rank's bytes would go to it, and not to the checkpoint
+			return unix.EPERM
+		}
 		return fs.Backing.Mknod(path, mode, int(in.Rdev))
-	}))
+	})
 }
 
 func (fs *filesystem) Symlink(_ <-chan struct{}, in *fuse.InHeader, target, name string, out *fuse.EntryOut) fuse.Status {
-	return fs.add(in, name, 0, out, fs.unlessBlock(func(path string) error { return fs.Backing.Symlink(target, path) }))
+	return fs.add(in, name, 0, out, func(path string) error { return fs.Backing.Symlink(target, path) })
 }
 
 func (fs *filesystem) Link(_ <-chan struct{}, in *fuse.LinkIn, name string, out *fuse.EntryOut) fuse.Status {
 	n, from, h := fs.inodes.Borrow(in.Oldnodeid)
 	defer h.giveBack()
-	if n.Kind == inodes.Block || n.Kind == inodes.Control {
+	if n.Kind == inodes.Control {
 		return fuse.EPERM
 	}
 	if err := fs.stillNamed(h, from); err != nil {
 		return fs.status(err)
 	}
-	return fs.add(&in.InHeader, name, 0, out, fs.unlessBlock(func(to string) error { return fs.Node.Link(from, to) }))
+	return fs.add(&in.InHeader, name, 0, out, func(to string) error { return fs.Blocks.Link(from, to, in.Pid) })
 }
 
 // stillNamed fails if path no longer leads to the file that h, if any, has open. A call that came by way
@@ -142,9 +135,11 @@ func (fs *filesystem) Unlink(_ <-chan struct{}, in *fuse.InHeader, name string) 
 
 func (fs *filesystem) Rmdir(_ <-chan struct{}, in *fuse.InHeader, name string) fuse.Status {
 	return fs.remove(in, name, func(path string) error {
-		if blocks, err := fs.Blocks.List(path); err != nil {
+		blocks, err := fs.Blocks.List(path)
+		if err != nil {
 			return err
-		} else if len(blocks) > 0 {
+		}
+		for range blocks.From(0) {
 			return unix.ENOTEMPTY
 		}
 		return fs.Backing.Rmdir(path)

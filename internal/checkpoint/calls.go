@@ -10,18 +10,20 @@ import (
 )
 
 var (
-	// To the home of a rule. Each is the method of home.Home that has its name.
-	methodRegister  = wire.NewMethod[home.RegisterRequest, home.RegisterReply]("checkpoint.Register")
-	methodHandIn    = wire.NewMethod[home.HandInRequest, wire.None]("checkpoint.HandIn")
-	methodLook      = wire.NewMethod[home.LookRequest, home.LookReply]("checkpoint.Look")
-	methodRead      = wire.NewMethod[home.ReadRequest, wire.None]("checkpoint.Read")
-	methodHeader    = wire.NewMethod[home.HeaderRequest, wire.None]("checkpoint.Header")
-	methodList      = wire.NewMethod[home.Target, home.ListReply]("checkpoint.List")
-	methodUnlink    = wire.NewMethod[home.Target, wire.None]("checkpoint.Unlink")
-	methodDefer     = wire.NewMethod[home.Target, bool]("checkpoint.Defer")
-	methodDeferred  = wire.NewMethod[home.Target, bool]("checkpoint.Deferred")
-	methodAwaitFile = wire.NewMethod[home.Target, wire.None]("checkpoint.AwaitFile")
-	methodForget    = wire.NewMethod[home.Target, wire.None]("checkpoint.Forget")
+	// To the home of a rule. Each is the method of home.Home that has its name. Every rank makes the first six,
+	// so a node sends them together.
+	methodLook       = wire.NewCombined[home.LookRequest, home.LookReply]("checkpoint.Look")
+	methodRegister   = wire.NewCombined[home.RegisterRequest, home.RegisterReply]("checkpoint.Register")
+	methodHandIn     = wire.NewCombined[home.HandInRequest, wire.None]("checkpoint.HandIn")
+	methodRefuse     = wire.NewCombined[home.RefuseRequest, wire.None]("checkpoint.Refuse")
+	methodRead       = wire.NewCombined[home.ReadRequest, wire.None]("checkpoint.Read")
+	methodUnlink     = wire.NewCombined[home.Target, wire.None]("checkpoint.Unlink")
+	methodHeader     = wire.NewMethod[home.HeaderRequest, wire.None]("checkpoint.Header")
+	methodList       = wire.NewMethod[home.Target, home.ListReply]("checkpoint.List")
+	methodUnlinkFile = wire.NewMethod[home.Target, wire.None]("checkpoint.UnlinkFile")
+	methodDeferred   = wire.NewMethod[home.Target, bool]("checkpoint.Deferred")
+	methodAwaitFile  = wire.NewMethod[home.Target, wire.None]("checkpoint.AwaitFile")
+	methodForget     = wire.NewMethod[home.Target, wire.None]("checkpoint.Forget")
 	// To every home.
 	methodAwaitAll = wire.NewMethod[wire.None, wire.None]("checkpoint.AwaitAll")
 	methodSync     = wire.NewMethod[wire.None, wire.None]("checkpoint.Sync")
@@ -39,14 +41,19 @@ type collectRequest struct {
 
 func (m *Mount) serve() {
 	e, h := m.config.Wire, m.home
+	methodLook.Serve(e, func(_ int, r home.LookRequest, waiting func()) (home.LookReply, error) { return h.Look(r, waiting) })
 	methodRegister.Serve(e, h.Register)
-	methodHandIn.Serve(e, func(from int, r home.HandInRequest) (wire.None, error) { return wire.None{}, h.HandIn(from, r) })
-	methodLook.Serve(e, query(h.Look))
-	methodRead.Serve(e, command(h.Read))
+	methodHandIn.Serve(e, func(from int, r home.HandInRequest, waiting func()) (wire.None, error) {
+		return wire.None{}, h.HandIn(from, r, waiting)
+	})
+	methodRefuse.Serve(e, func(_ int, r home.RefuseRequest, _ func()) (wire.None, error) { return wire.None{}, h.Refuse(r) })
+	methodRead.Serve(e, func(_ int, r home.ReadRequest, _ func()) (wire.None, error) { return wire.None{}, h.Read(r) })
+	methodUnlink.Serve(e, func(_ int, t home.Target, waiting func()) (wire.None, error) {
+		return wire.None{}, h.Unlink(t, waiting)
+	})
 	methodHeader.Serve(e, command(h.Header))
 	methodList.Serve(e, query(h.List))
-	methodUnlink.Serve(e, command(h.Unlink))
-	methodDefer.Serve(e, query(h.Defer))
+	methodUnlinkFile.Serve(e, command(h.UnlinkFile))
 	methodDeferred.Serve(e, query(h.Deferred))
 	methodAwaitFile.Serve(e, command(h.AwaitFile))
 	methodForget.Serve(e, command(h.Forget))
@@ -75,8 +82,13 @@ func command[Req any](f func(Req) error) func(int, Req) (wire.None, error) {
 // newer is published.
 func (m *Mount) homeOf(rule int) int { return m.config.Wire.Home(m.arrays[rule].File.String(), 0) }
 
+// callable is a method, combined or not.
+type callable[Req, Rep any] interface {
+	Call(*wire.Endpoint, int, Req) (Rep, error)
+}
+
 // askHome sends a request to the home of the checkpoint that it is about.
-func askHome[Req interface{ About() home.Target }, Rep any](m *Mount, method wire.Method[Req, Rep], r Req) (Rep, error) {
+func askHome[Req interface{ About() home.Target }, Rep any](m *Mount, method callable[Req, Rep], r Req) (Rep, error) {
 	return method.Call(m.config.Wire, m.homeOf(r.About().Key.Rule), r)
 }
 

@@ -43,6 +43,7 @@ type Processes interface {
 	Describe(thread uint32) process.Caller
 	Running(process.ID) bool
 	Descriptors(id int, path string) int
+	MvOperands(thread uint32) []string
 }
 
 // MountConfig is what a Mount works with. Every node of a job must have the same rules.
@@ -70,14 +71,14 @@ type Mount struct {
 	holders map[string][]*holders // by the path that they have open for writing
 	lineage map[rankOfRule]pastWriter
 	reals   map[string]uint64 // the inodes of the real files that lookups found under block names
+	mvs     map[uint32]*mv    // by thread
 	logged  complaint
-	outside string // the last checkpoint for which a rank outside the grid was reported
 }
 
 // NewMount registers its handlers with the wire, so it must come before the peers are set.
 func NewMount(c MountConfig) *Mount {
 	m := &Mount{config: &c, writers: map[home.Key][]*Block{}, holders: map[string][]*holders{},
-		lineage: map[rankOfRule]pastWriter{}, reals: map[string]uint64{}}
+		lineage: map[rankOfRule]pastWriter{}, reals: map[string]uint64{}, mvs: map[uint32]*mv{}}
 	if c.Rules != nil {
 		m.arrays = c.Rules.Arrays
 	}

@@ -3,8 +3,6 @@ package checkpoint
 import (
 	"errors"
 	"os"
-	"path"
-	"slices"
 	"strings"
 
 	"github.com/cespare/xxhash/v2"
@@ -12,7 +10,6 @@ import (
 
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
 	"github.com/lexfs/lexfs/internal/checkpoint/home"
-	"github.com/lexfs/lexfs/internal/checkpoint/partial"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
 	"github.com/lexfs/lexfs/internal/wire"
 )
@@ -83,11 +80,15 @@ var uid, gid = uint32(os.Geteuid()), uint32(os.Getegid())
 
 func attributes(name rules.Name, found home.LookReply) unix.Stat_t {
 	const spread = 0x9E3779B97F4A7C15
-	t := unix.NsecToTimespec(found.Mtime)
+	t, sectors := unix.NsecToTimespec(found.Mtime), (found.Size+511)/512
+	if found.Published {
+		// du counts the bytes under the final name. Archivers would take a file with no sectors for one large hole.
+		sectors = 1
+	}
 	return unix.Stat_t{
 		Ino:  (xxhash.Sum64String(name.File)+uint64(name.Rank)*spread)>>2 | 1<<62,
 		Mode: unix.S_IFREG | found.Mode, Nlink: 1, Uid: uid, Gid: gid,
-		Size: found.Size, Blksize: ioSize, Blocks: (found.Size + 511) / 512,
+		Size: found.Size, Blksize: ioSize, Blocks: sectors,
 		Atim: t, Mtim: t, Ctim: t,
 	}
 }
@@ -124,59 +125,12 @@ func (m *Mount) identify(path string) (name rules.Name, found home.LookReply, re
 	return name, found, real && (!found.Exists || found.Published), err
 }
 
-// List returns the last elements of the block names in a directory, for the rules' grids.
-func (m *Mount) List(dir string) ([]string, error) {
-	finals, err := m.finals(dir)
-	if err != nil {
-		return nil, err
-	}
-	lists := make([][]string, len(finals))
-	err = inParallel(len(finals), func(i int) error {
-		reply, err := askHome(m, methodList, m.target(finals[i]))
-		for _, ranks := range reply.Ranks {
-			for rank := ranks[0]; rank < ranks[1]; rank++ {
-				if name := finals[i].Block(rank, reply.Digits); path.Dir(name) == dir && m.IsBlock(name) {
-					lists[i] = append(lists[i], path.Base(name))
-				}
-			}
-		}
-		return err
-	})
-	return slices.Concat(lists...), m.explain(dir, err)
-}
-
-// finals returns the checkpoints that may have blocks in dir: those published, and those for which this job
-// has a hidden file.
-func (m *Mount) finals(dir string) (finals []rules.Name, failure error) {
-	entries := func(dir string) (names []string) {
-		all, err := m.config.Backing.List(dir)
-		if !errors.Is(err, unix.ENOTDIR) {
-			failure = errors.Join(failure, ifPresent(err))
-		}
-		for _, e := range all {
-			names = append(names, e.Name)
-		}
-		return names
-	}
-	ours, seen := partial.Tag(m.config.Job), map[string]bool{}
-	for _, place := range m.config.Rules.FileDirs(dir, entries) {
-		for _, base := range entries(place) {
-			if tag, final, ok := partial.Parse(base); ok && tag == ours {
-				base = final
-			}
-			file := path.Join(place, base)
-			if name, ok := m.config.Rules.MatchFile(file); ok && !seen[file] && !m.isDescription(file) {
-				finals, seen[file] = append(finals, name), true
-			}
-		}
-	}
-	return finals, failure
-}
-
 func (m *Mount) isDescription(path string) bool {
 	file, ok := strings.CutSuffix(path, description.Suffix)
-	_, final := m.config.Rules.MatchFile(file)
-	return ok && final
+	if ok {
+		_, ok = m.config.Rules.MatchFile(file)
+	}
+	return ok
 }
 
 // finalOf returns the checkpoint of which a path is the final name or the description.
@@ -204,17 +158,14 @@ func (m *Mount) unlinkOrdinary(path string) error {
 	if !ok {
 		return m.config.Node.Unlink(path)
 	}
-	method := methodDefer
-	if path != name.File {
-		method = methodDeferred
-	}
-	if deferred, err := askHome(m, method, m.target(name)); deferred || err != nil {
+	if path == name.File {
+		_, err := askHome(m, methodUnlinkFile, m.target(name))
 		return err
 	}
-	if err := m.config.Node.Unlink(path); err != nil || path != name.File {
+	if deferred, err := askHome(m, methodDeferred, m.target(name)); deferred || err != nil {
 		return err
 	}
-	return m.Removed(path)
+	return m.config.Node.Unlink(path)
 }
 
 // tell sends a bare request to the home of a final name. Any other name has no home.

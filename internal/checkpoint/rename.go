@@ -20,19 +20,26 @@ import (
 // Rename is renameat2(2) for any two names. To or from a block it copies the bytes, makes the copy durable,
 // and only then removes the source.
 func (m *Mount) Rename(from, to string, flags uint, thread uint32) error {
-	if err := cmp.Or(m.Await(from), m.Await(to)); err != nil {
-		return err
+	for _, path := range []string{from, to} {
+		// Publishing moves a file and its description in two steps, as this does.
+		if name, ok := m.finalOf(path); ok {
+			if err := m.tell(methodAwaitFile, name.File); err != nil {
+				return err
+			}
+		}
 	}
 	var found home.LookReply
 	st, real, err := m.real(from)
 	if err == nil && m.IsBlock(from) {
 		_, found, real, err = m.identify(from)
 	}
-	switch {
+	switch v := m.mvOf(thread); {
 	case err != nil:
 		return err
 	case real && (!regular(st) || !m.IsBlock(to)):
-		return m.renameReal(from, to, st, flags)
+		return m.renameReal(from, to, st, flags, v)
+	case !real && m.goesWithFile(v, from, to, found):
+		return nil
 	case !real && !found.Exists:
 		return unix.ENOENT
 	case flags&^unix.RENAME_NOREPLACE != 0:
@@ -43,15 +50,44 @@ func (m *Mount) Rename(from, to string, flags uint, thread uint32) error {
 	} else if err == nil && st.Mode&unix.S_IFMT == unix.S_IFDIR {
 		return unix.EISDIR
 	}
-	if err = m.move(from, to, real, found, thread); err != nil {
+	source, _ := m.config.Rules.Match(from)
+	if target, ok := m.config.Rules.Match(to); ok && !real && m.target(source) == m.target(target) {
+		return nil
+	}
+	if err = m.copy(from, to, real, found, thread); err == nil && real {
+		err = m.config.Node.Unlink(from)
+	} else if err == nil {
+		err = m.unlink(from)
+	}
+	if err != nil {
 		err = m.explain(from, fmt.Errorf("cannot rename it to %s: %w", to, err))
 	}
 	return err
 }
 
+// Link is link(2) for any two names. A block is not a file that two names could share, so it is copied.
+func (m *Mount) Link(from, to string, thread uint32) error {
+	if !m.IsBlock(from) {
+		return m.config.Node.Link(from, to)
+	}
+	_, found, real, err := m.identify(from)
+	switch {
+	case err != nil:
+		return err
+	case real:
+		return m.config.Node.Link(from, to)
+	case !found.Exists:
+		return unix.ENOENT
+	}
+	if err = m.copy(from, to, false, found, thread); err != nil {
+		err = m.explain(from, fmt.Errorf("cannot link it to %s: %w", to, err))
+	}
+	return err
+}
+
 // renameReal renames within the backing directory. A file that is replaced loses its description first,
-// and a checkpoint's follows it.
-func (m *Mount) renameReal(from, to string, st unix.Stat_t, flags uint) error {
+// and a checkpoint's follows it, unless the same mv is going to move that.
+func (m *Mount) renameReal(from, to string, st unix.Stat_t, flags uint, v *mv) error {
 	c := m.config
 	if st.Mode&unix.S_IFMT == unix.S_IFDIR {
 		if err := tellHomes(m, methodMoveDir, from); err != nil {
@@ -86,7 +122,15 @@ func (m *Mount) renameReal(from, to string, st unix.Stat_t, flags uint) error {
 	if err := c.Node.Rename(from, to, flags); err != nil {
 		return err
 	}
-	return errors.Join(m.moveDescription(from, to), m.tell(methodForget, from), m.tell(methodForget, to))
+	if v != nil {
+		m.mu.Lock()
+		v.moved[from] = true
+		m.mu.Unlock()
+	}
+	if !v.given(from, from+description.Suffix) || path.Base(from) != path.Base(to) {
+		err = m.moveDescription(from, to)
+	}
+	return errors.Join(err, m.tell(methodForget, from), m.tell(methodForget, to))
 }
 
 func (m *Mount) moveDescription(from, to string) error {
@@ -103,13 +147,10 @@ func (m *Mount) moveDescription(from, to string) error {
 	return errors.Join(c.Backing.Rename(from+description.Suffix, to+description.Suffix, 0), c.Backing.SyncDir(path.Dir(to)))
 }
 
-// move renames by copying. The source is a real file, or else the block that was found.
-func (m *Mount) move(from, to string, real bool, found home.LookReply, thread uint32) (err error) {
+// copy makes a durable copy. The source is a real file, or else the block that was found.
+func (m *Mount) copy(from, to string, real bool, found home.LookReply, thread uint32) error {
 	source, _ := m.config.Rules.Match(from)
 	target, toBlock := m.config.Rules.Match(to)
-	if !real && toBlock && m.target(source) == m.target(target) {
-		return nil
-	}
 	var in io.ReaderAt
 	if real {
 		if err := m.config.awaitClosed(from); err != nil {
@@ -137,17 +178,9 @@ func (m *Mount) move(from, to string, real bool, found home.LookReply, thread ui
 		in, b.reader.anyGhosts = b, source.Array == target.Array && source.Rank == target.Rank
 	}
 	if toBlock {
-		err = m.copyToBlock(in, to, target, found, thread)
-	} else {
-		err = m.copyToFile(in, to, found)
+		return m.copyToBlock(in, to, target, found, thread)
 	}
-	switch {
-	case err != nil:
-		return err
-	case real:
-		return m.config.Node.Unlink(from)
-	}
-	return m.unlink(from)
+	return m.copyToFile(in, to, found)
 }
 
 func (m *Mount) copyToBlock(in io.ReaderAt, to string, name rules.Name, source home.LookReply, thread uint32) (err error) {
@@ -187,7 +220,7 @@ func (m *Mount) copyToFile(in io.ReaderAt, to string, source home.LookReply) err
 	}
 	err = copyAll(in, source.Size, func(p []byte, off int64) error { return file.Write(layout.Identity, off, p) })
 	if err = errors.Join(err, file.Flush(), file.Release()); err == nil {
-		err = m.renameReal(hidden, to, unix.Stat_t{Mode: unix.S_IFREG}, 0)
+		err = m.renameReal(hidden, to, unix.Stat_t{Mode: unix.S_IFREG}, 0, nil)
 	}
 	if err != nil {
 		return errors.Join(err, ifPresent(c.Node.Unlink(hidden)))

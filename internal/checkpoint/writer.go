@@ -144,16 +144,12 @@ func (b *Block) activate(rank int64) (*share, error) {
 
 // refuse fails the job for a write to a name outside the grid, whose data would be in no checkpoint.
 func (b *Block) refuse() error {
-	a := b.name.Array
-	b.mount.mu.Lock()
-	first := b.mount.outside != b.name.File
-	b.mount.outside = b.name.File
-	b.mount.mu.Unlock()
-	if err := b.name.Err; first {
-		if n := b.caller.Launch.Ranks; n > a.Ranks() {
-			err = fmt.Errorf("%w: the launch has %d ranks", err, n)
-		}
-		b.mount.config.Node.Report(b.path, err)
+	r := home.RefuseRequest{Target: b.target, Path: b.path, Cause: b.name.Err.Error()}
+	if n := b.caller.Launch.Ranks; n > b.name.Array.Ranks() {
+		r.Cause += fmt.Sprintf(": the launch has %d ranks", n)
+	}
+	if _, err := askHome(b.mount, methodRefuse, r); err != nil {
+		_ = b.lose(b.name.Err)
 	}
 	return fmt.Errorf("%w: %w", b.name.Err, unix.EINVAL)
 }
@@ -171,16 +167,11 @@ func (b *Block) pause(rank int64) {
 	_ = b.handIn(rank, home.Paused)
 }
 
-// signOff ends all the handle's shares. The home reports whatever fails a block, but a wrong record marker may
-// yet be mended, and is only logged.
+// signOff ends all the handle's shares. The home logs the cause of any error.
 func (b *Block) signOff(e home.Ending) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	err := b.handIn(home.AllRanks, e)
-	if b.err == nil {
-		return b.mount.explain(b.path, err)
-	}
-	return err
+	return b.handIn(home.AllRanks, e)
 }
 
 // handIn delivers the writes to one block, or all, and tells the home of them and of the handle's error.

@@ -3,6 +3,7 @@ package blocks
 import (
 	"bytes"
 	"errors"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -10,6 +11,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -338,6 +340,32 @@ func TestAnOlderCheckpointGoesOnlyAfterTheNewerIsPublished(t *testing.T) {
 			j.wantPublished("2", 2)
 		})
 	}
+}
+
+func TestACrashAfterADeleteLeavesACheckpoint(t *testing.T) {
+	j := start(t, withHeader(small()), jobtest.Options{Flags: []string{"--drain", "background"}})
+	j.write("1", 1, 0, 1, 2, 3)
+	j.open(j.at(0, "2.lat"), os.O_CREATE|os.O_WRONLY) // which holds back publishing
+	j.write("2", 2, 0, 1, 2, 3)
+	j.remove("1", 0, 1, 2, 3)
+	j.crash()
+	j.wantPublished("1", 1)
+}
+
+func TestAnOldStepThatIsJoinedLateIsNotTheLatest(t *testing.T) {
+	j, old, then := start(t, small(), jobtest.Options{}), t.TempDir(), time.Now().Add(-time.Hour)
+	j.write("2", 2, 0, 1, 2, 3)
+	for rank := range 4 {
+		path := filepath.Join(old, fmt.Sprint("b.1.", rank))
+		must(t, os.WriteFile(path, j.block(1, rank), 0o644), os.Chtimes(path, then, then))
+	}
+	must(t, os.WriteFile(filepath.Join(old, "rules"), []byte(strings.Replace(j.rule.Text(), `"g/`, `"`, 1)), 0o644))
+	j.Stop()
+	joined := jobtest.Lexfs(t, "convert", "join", old, j.Backing, "--rules", filepath.Join(old, "rules"))
+	if r := jobtest.Lexfs(t, "check", j.Backing, "--latest", "*.lat"); joined.Code != 0 || strings.TrimSpace(r.Stdout) != j.final("2") {
+		t.Errorf("joining gave %+v, and then the latest is %+v", joined, r)
+	}
+	j.wantPublished("1", 1)
 }
 
 func ifPresent(err error) error {

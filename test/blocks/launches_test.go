@@ -133,6 +133,18 @@ func TestALaunchNeverCompletesTheDumpOfAnother(t *testing.T) {
 	j.wantFailure("loopbehind.lat", "missing: ranks 2, 3")
 }
 
+func TestClearingUpDoesNotHideALostLaunch(t *testing.T) {
+	j := start(t, small(), jobtest.Options{})
+	j.shell(`
+		export SLURM_JOB_ID=7 SLURM_NTASKS=4
+		for rank in 0 1; do SLURM_STEP_ID=0 cp 1.$rank $A/b.x.$rank; done
+		for dump in 2 3; do for rank in 3 2 1 0; do SLURM_STEP_ID=1 cp $dump.$rank $A/b.x.$rank; done; done
+		mv $B/x.lat $B/result.lat
+		rm -f $B/b.x.*`)
+	j.wantPublished("result", 3)
+	j.wantFailure("missing: ranks 2, 3")
+}
+
 func TestSmallLaunchesMakeOneCheckpoint(t *testing.T) {
 	j := start(t, small(), jobtest.Options{})
 	j.shell(`for dump in 1 2; do for rank in 0 1 2 3; do

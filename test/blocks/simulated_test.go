@@ -159,6 +159,7 @@ func (s *simulated) do(id int, o Order) (err error) {
 
 func (s *simulated) Pid(thread uint32) int       { return int(thread) }
 func (s *simulated) Descriptors(int, string) int { return 0 }
+func (s *simulated) MvOperands(uint32) []string  { return nil }
 func (s *simulated) Running(id process.ID) bool  { return s.process(id.Pid - simulatedIDs).running }
 
 func (s *simulated) Describe(thread uint32) process.Caller {

@@ -13,10 +13,11 @@ import (
 
 // history is what became of a rule's generations.
 type history struct {
-	files       map[string]publication // those that this job has published, while they exist
-	newest      map[string]string      // the latest of them in each series
-	lost        uint64                 // the serial of the latest generation that failed
-	warnedShort bool
+	files        map[string]publication // those that this job has published, while they exist
+	newest       map[string]string      // the latest of them in each series
+	lost         uint64                 // the serial of the latest generation that failed
+	warnedMisfit bool
+	refused      string // the last checkpoint of which a name was refused
 }
 
 type publication struct {
@@ -58,10 +59,14 @@ func (c *checkpoint) needed() bool {
 }
 
 // Unlink removes the newest version of a block. The published file goes only with the last of its names.
-func (h *Home) Unlink(t Target) error {
+func (h *Home) Unlink(t Target, waiting func()) error {
 	return h.run(t, func(c *checkpoint) error {
-		c.awaitPublished()
-		now, err := c.look(LookRequest{Target: t, Writers: true}, c.published)
+		now, err := c.look(LookRequest{Target: t, Writers: true})
+		for c.publishing() {
+			waiting()
+			c.awaitSealed()
+			now, err = c.look(LookRequest{Target: t, Writers: true})
+		}
 		switch {
 		case err != nil:
 			return err
@@ -84,6 +89,8 @@ func (h *Home) Unlink(t Target) error {
 		}
 		if !now.Published {
 			defer c.removeUnneeded()
+		} else if len(c.unlinked) < c.names() {
+			return nil
 		}
 		return c.removeIfUnwanted()
 	})
@@ -109,8 +116,11 @@ func (c *checkpoint) withdraw(rank int64) {
 	c.dropPassed()
 }
 
+// names counts the block names of a checkpoint.
+func (c *checkpoint) names() int { return int(c.nameOf(c.array.Ranks()-1)) + 1 }
+
 // deletions counts the published blocks that were deleted.
-func (c *checkpoint) deletions() (n int64) {
+func (c *checkpoint) deletions() (n int) {
 	for _, meant := range c.unlinked {
 		if meant {
 			n++
@@ -122,11 +132,7 @@ func (c *checkpoint) deletions() (n int64) {
 // removeIfUnwanted deletes the published file once all its blocks are deleted. It stays while a successor is
 // being written, since some codes delete each block just before they write it again.
 func (c *checkpoint) removeIfUnwanted() error {
-	names := c.array.Ranks()
-	if c.array.Shared() {
-		names = 1
-	}
-	all := int64(len(c.unlinked)) == names
+	all := len(c.unlinked) == c.names()
 	if len(c.generations) > 0 && !all || slices.ContainsFunc(c.generations, func(g *generation) bool { return g.present > 0 }) {
 		return nil
 	}
@@ -137,7 +143,7 @@ func (c *checkpoint) removeIfUnwanted() error {
 	case !exists:
 		clear(c.unlinked)
 		return nil
-	case !all || c.deletions() < names:
+	case !all || c.deletions() < c.names():
 		return nil
 	case st.Size != c.array.FileSize():
 		c.warn("%s was kept although its blocks were deleted, because it is not of the size that the rule gives", c.file)
@@ -153,16 +159,23 @@ func (c *checkpoint) removeIfUnwanted() error {
 	return nil
 }
 
-// Defer is asked before a final name is unlinked. It reports whether the file is still needed, in which case
-// the home will remove it when it no longer is.
-func (h *Home) Defer(t Target) (bool, error) {
-	return with(h, t, func(c *checkpoint) (bool, error) {
+// UnlinkFile removes a final name, now or as soon as it is not needed. A node that did so itself could remove
+// a dump that was published after it had asked.
+func (h *Home) UnlinkFile(t Target) error {
+	return h.run(t, func(c *checkpoint) error {
 		c.awaitPublished()
-		st, exists, err := c.published()
-		if exists && st.Size == c.array.FileSize() && c.needed() {
-			c.removal = &st
+		st, err := c.storage.Stat(c.file)
+		if err != nil {
+			return err
 		}
-		return c.removal != nil, err
+		if st.Size == c.array.FileSize() && c.needed() {
+			c.removal = &st
+			return nil
+		}
+		if err = c.storage.Remove(c.file); err == nil {
+			c.forget()
+		}
+		return err
 	})
 }
 

@@ -82,7 +82,8 @@ func (h *Home) Header(r HeaderRequest) error {
 func (c *checkpoint) openHeader() (err error) {
 	s := &c.header
 	if s.writers == 0 {
-		c.awaitFile() // or the header would go to a file that is about to be replaced
+		c.awaitSuccessor()
+		c.awaitPublished() // or the header would go to a file that is about to be replaced
 	}
 	if s.writers == 0 {
 		if c.array.Offset <= maxHeader {

@@ -15,7 +15,8 @@
 //
 // Locks are taken in this order: a rule's mu, which guards all its checkpoints, and then Home.mu. Storage and
 // Job are called with a rule's lock held, so they must never wait for a home. Waiting for a generation to be
-// published, and the stat that many lookups share, give the lock up.
+// published, and the stat that many lookups share, give the lock up. The calls that every rank makes come
+// several to a message, so they call their argument waiting before they wait for publishing.
 package home
 
 import (
@@ -107,6 +108,7 @@ type Home struct {
 
 	mu       sync.Mutex
 	warnings []string
+	dead     []int
 }
 
 // A rule has the checkpoints of one [[array]].
@@ -210,20 +212,21 @@ func (h *Home) each(dir string, visit func(*checkpoint)) {
 // AwaitFile returns when no publishing that is under way can change a final name.
 func (h *Home) AwaitFile(t Target) error {
 	return h.run(t, func(c *checkpoint) error {
-		c.awaitFile()
+		c.awaitSuccessor()
+		c.awaitSealed()
 		return nil
 	})
 }
 
 // AwaitAll returns when all that is being published has been published or reported.
-func (h *Home) AwaitAll() { h.each(".", (*checkpoint).awaitPublished) }
+func (h *Home) AwaitAll() { h.each(".", (*checkpoint).awaitSealed) }
 
 // Sync is AwaitAll, and fails if a checkpoint is unfinished although no rank has it open. That does not fail
 // the job, since the missing ranks may yet come.
 func (h *Home) Sync() error {
 	var errs []error
 	h.each(".", func(c *checkpoint) {
-		c.awaitPublished()
+		c.awaitSealed()
 		if slices.ContainsFunc(c.generations, func(g *generation) bool { return g.writers > 0 }) {
 			return
 		}
@@ -252,7 +255,8 @@ func (h *Home) Unfinished() (all []Progress) {
 // MoveDir is told that a directory is about to be renamed, which it cannot be while it holds a hidden file.
 func (h *Home) MoveDir(dir string) (err error) {
 	h.each(dir, func(c *checkpoint) {
-		if c.awaitFile(); len(c.generations) > 0 {
+		c.awaitSuccessor()
+		if c.awaitPublished(); len(c.generations) > 0 {
 			err = fmt.Errorf("checkpoint %q is unfinished; rename its directory after every rank has closed its block: %w", c.file, unix.EBUSY)
 		} else {
 			c.forget()
@@ -263,6 +267,9 @@ func (h *Home) MoveDir(dir string) (err error) {
 
 // NodeDied fails the blocks that a node was writing.
 func (h *Home) NodeDied(node int) {
+	h.mu.Lock()
+	h.dead = append(h.dead, node)
+	h.mu.Unlock()
 	h.each(".", func(c *checkpoint) {
 		for _, g := range c.generations {
 			for rank, b := range g.blocks {
@@ -275,6 +282,13 @@ func (h *Home) NodeDied(node int) {
 			}
 		}
 	})
+}
+
+// isDead is for a call that was still on its way, or waiting, when its node died.
+func (h *Home) isDead(node int) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return slices.Contains(h.dead, node)
 }
 
 var errFinished = errors.New("the job has ended")

@@ -17,13 +17,6 @@ func (c *checkpoint) published() (unix.Stat_t, bool, error) {
 	return c.classify(c.storage.Stat(c.file))
 }
 
-// publishedShared is published for a job's ranks, who would otherwise queue for a stat each. It gives up the lock.
-func (c *checkpoint) publishedShared() (unix.Stat_t, bool, error) {
-	c.mu.Unlock()
-	defer c.mu.Lock()
-	return c.classify(c.stats.Do(c.file, func() (unix.Stat_t, error) { return c.storage.Stat(c.file) }))
-}
-
 // classify does not count a header with no payload after it.
 func (r *rule) classify(st unix.Stat_t, err error) (unix.Stat_t, bool, error) {
 	if errors.Is(err, fs.ErrNotExist) {
@@ -42,26 +35,50 @@ func (c *checkpoint) nameOf(rank int64) int64 {
 }
 
 // Look says where the newest version of a block is.
-func (h *Home) Look(r LookRequest) (LookReply, error) {
+func (h *Home) Look(r LookRequest, waiting func()) (LookReply, error) {
 	return with(h, r.Target, func(c *checkpoint) (LookReply, error) {
 		if r.Rank == AllRanks && (r.Read || !c.array.Shared()) {
 			return LookReply{}, unix.EINVAL
 		}
 		// A launch restarts from the last whole dump, and not from what an earlier one left unfinished.
 		restarting := r.Read && r.Launch != "" && c.evidence.launch != "" && r.Launch != c.evidence.launch
-		if i, b := c.newest(r.Rank); r.Read && (b == nil || restarting || c.generations[i].state == sealed) {
-			c.awaitPublished()
+		if i, b := c.newest(r.Rank); r.Read && c.publishing() && (b == nil || restarting || c.generations[i].state == sealed) {
+			waiting()
+			c.awaitSealed()
 		}
 		if restarting && len(c.generations) > 0 {
 			if st, exists, err := c.published(); exists || err != nil {
 				return c.lookPublished(LookReply{}, st, r, err)
 			}
 		}
-		return c.look(r, c.publishedShared)
+		return c.look(r)
 	})
 }
 
-func (c *checkpoint) look(r LookRequest, stat func() (unix.Stat_t, bool, error)) (reply LookReply, err error) {
+// look gives up the lock if it needs the published file, since a job's ranks would otherwise queue for a stat each.
+func (c *checkpoint) look(r LookRequest) (LookReply, error) {
+	if reply, known := c.lookUnpublished(r); known {
+		return reply, nil
+	}
+	changes := c.changes
+	c.mu.Unlock()
+	st, exists, err := c.classify(c.stats.Do(c.file, func() (unix.Stat_t, error) { return c.storage.Stat(c.file) }))
+	c.mu.Lock()
+	reply, known := c.lookUnpublished(r)
+	if known {
+		return reply, nil
+	}
+	if c.changes != changes {
+		st, exists, err = c.published()
+	}
+	if !exists {
+		return reply, err
+	}
+	return c.lookPublished(reply, st, r, nil)
+}
+
+// lookUnpublished reports whether its answer is complete, whatever file has the final name.
+func (c *checkpoint) lookUnpublished(r LookRequest) (reply LookReply, known bool) {
 	if c.array.Shared() && len(c.generations) > 0 {
 		g := c.generations[len(c.generations)-1]
 		reply = LookReply{Exists: true, Size: c.size, Mode: g.mode, Mtime: g.mtime.UnixNano()}
@@ -74,22 +91,12 @@ func (c *checkpoint) look(r LookRequest, stat func() (unix.Stat_t, bool, error))
 	}
 	if i, b := c.newest(r.Rank); b != nil {
 		if !b.absent {
-			c.lookUnpublished(&reply, c.generations[i], b, r)
+			c.lookAtBlock(&reply, c.generations[i], b, r)
 		}
-		return reply, nil
+		return reply, true
 	}
-	if _, gone := c.unlinked[c.nameOf(r.Rank)]; gone || reply.Exists && !r.Read {
-		return reply, nil
-	}
-	changes := c.changes
-	st, exists, err := stat()
-	if _, b := c.newest(r.Rank); b != nil || c.changes != changes {
-		return c.look(r, c.published) // things moved while the lock was free
-	}
-	if !exists {
-		return reply, err
-	}
-	return c.lookPublished(reply, st, r, nil)
+	_, gone := c.unlinked[c.nameOf(r.Rank)]
+	return reply, gone || reply.Exists && !r.Read
 }
 
 func (c *checkpoint) lookPublished(reply LookReply, st unix.Stat_t, r LookRequest, err error) (LookReply, error) {
@@ -107,7 +114,7 @@ func (c *checkpoint) lookPublished(reply LookReply, st unix.Stat_t, r LookReques
 	return reply, c.beginRestart(source)
 }
 
-func (c *checkpoint) lookUnpublished(reply *LookReply, g *generation, b *block, r LookRequest) {
+func (c *checkpoint) lookAtBlock(reply *LookReply, g *generation, b *block, r LookRequest) {
 	if !reply.Exists {
 		*reply = LookReply{Exists: true, Size: b.size, Mode: g.mode, Mtime: g.mtime.UnixNano()}
 	}
@@ -143,7 +150,8 @@ func (h *Home) List(t Target) (ListReply, error) { return with(h, t, (*checkpoin
 
 func (c *checkpoint) list() (reply ListReply, err error) {
 	if c.removal != nil {
-		c.awaitFile()
+		c.awaitSuccessor()
+		c.awaitSealed()
 	}
 	_, exists, err := c.published()
 	if err != nil {

@@ -80,6 +80,12 @@ type RegisterReply struct {
 	Mode    uint32
 }
 
+// A RefuseRequest tells of a write to a path that matches a rule's blocks and is none of them.
+type RefuseRequest struct {
+	Target
+	Path, Cause string
+}
+
 // An Ending says why a writer hands in.
 type Ending uint8
 

@@ -130,23 +130,33 @@ func (c *checkpoint) await(g *generation) error {
 	return g.err
 }
 
-// awaitPublished returns when none of the checkpoint's generations is sealed.
-func (c *checkpoint) awaitPublished() {
-	for {
-		i := slices.IndexFunc(c.generations, func(g *generation) bool { return g.state == sealed })
-		if i < 0 {
+// publishing reports whether some generation is sealed. Those that are come before all others.
+func (c *checkpoint) publishing() bool {
+	return len(c.generations) > 0 && c.generations[0].state == sealed
+}
+
+// awaitSealed waits for the generations that are sealed now. Ranks that keep dumping cannot prolong it.
+func (c *checkpoint) awaitSealed() {
+	for _, g := range slices.Backward(c.generations) {
+		if g.state == sealed {
+			_ = c.await(g) // it has been reported
 			return
 		}
-		_ = c.await(c.generations[i]) // it has been reported
 	}
 }
 
-// awaitFile also waits for the publishing that a deleted file is waiting for.
-func (c *checkpoint) awaitFile() {
-	if c.removal != nil {
-		c.rule.each(".", (*checkpoint).awaitPublished)
+// awaitPublished returns when no generation is sealed, for a caller that is going to change what they touch.
+func (c *checkpoint) awaitPublished() {
+	for c.publishing() {
+		c.awaitSealed()
 	}
-	c.awaitPublished()
+}
+
+// awaitSuccessor waits for the publishing that a deleted file is waiting for.
+func (c *checkpoint) awaitSuccessor() {
+	if c.removal != nil {
+		c.rule.each(".", (*checkpoint).awaitSealed)
+	}
 }
 
 // fail ends a block's chances, and so its generation's.

@@ -1,6 +1,7 @@
 package home
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -13,9 +14,9 @@ const maxPieces = 1 << 21
 
 // Register makes an open file on a node one of a block's writers. A refusal fails the job, since applications
 // ignore such errors.
-func (h *Home) Register(node int, r RegisterRequest) (RegisterReply, error) {
+func (h *Home) Register(node int, r RegisterRequest, waiting func()) (RegisterReply, error) {
 	return with(h, r.Target, func(c *checkpoint) (RegisterReply, error) {
-		reply, err := c.register(writerID{node, r.Handle}, r)
+		reply, err := c.register(writerID{node, r.Handle}, r, waiting)
 		if err != nil {
 			c.job.Report(c.file, fmt.Errorf("a block cannot be written: %s", err.Error()))
 		}
@@ -23,17 +24,42 @@ func (h *Home) Register(node int, r RegisterRequest) (RegisterReply, error) {
 	})
 }
 
-func (c *checkpoint) register(id writerID, r RegisterRequest) (reply RegisterReply, err error) {
+// Refuse fails the job for a write to a name that is no block, whose data would be in no checkpoint. It says so once,
+// however many ranks have such names.
+func (h *Home) Refuse(r RefuseRequest) error {
+	return h.run(r.Target, func(c *checkpoint) error {
+		if c.history.refused != c.file {
+			c.history.refused = c.file
+			c.job.Report(r.Path, errors.New(r.Cause))
+		}
+		return nil
+	})
+}
+
+// mustWait reports whether a new writer has to wait for publishing: because a header may have to be taken out of
+// what is being published, or because the ranks dump faster than the storage takes it.
+func (c *checkpoint) mustWait() bool {
+	return c.publishing() && (c.header.pending != nil || len(c.generations) >= maxGenerations)
+}
+
+func (c *checkpoint) register(id writerID, r RegisterRequest, waiting func()) (reply RegisterReply, err error) {
 	if r.Size < 0 || r.Rank == AllRanks && !c.array.Shared() || r.Origin.New < 0 {
 		return reply, unix.EINVAL
 	}
-	if c.header.pending != nil {
-		c.awaitPublished() // the header may have to be taken out of what is being published
-	}
-	if r.Create {
-		if now, err := c.look(LookRequest{Target: r.Target}, c.published); err != nil || now.Exists {
-			return RegisterReply{Exists: r.Exclusive}, err
+	for {
+		if r.Create {
+			if now, err := c.look(LookRequest{Target: r.Target}); err != nil || now.Exists {
+				return RegisterReply{Exists: r.Exclusive}, err
+			}
 		}
+		if !c.mustWait() {
+			break
+		}
+		waiting()
+		_ = c.await(c.generations[0]) // it has been reported
+	}
+	if c.isDead(id.node) {
+		return reply, fmt.Errorf("node %d has died: %w", id.node, unix.EIO)
 	}
 	if r.Truncate && !r.Collected {
 		if reply.Rivals = c.rivalsOfTruncate(id, r); len(reply.Rivals) > 0 {
@@ -68,7 +94,7 @@ func (c *checkpoint) register(id writerID, r RegisterRequest) (reply RegisterRep
 		b.real = r.Real
 	}
 	reply = RegisterReply{Ticket: b.ticket, Fresh: b.ticket == c.serial && b.process == noProcess, Hidden: g.hidden.Name(), Size: b.size, Mode: g.mode}
-	reply.Rivals = slices.DeleteFunc(b.activeNodes(nil, id), func(node int) bool { return node == id.node })
+	reply.Rivals = b.activeNodes(nil, id)
 	w.active, w.exact = true, -1
 	if len(b.covered) <= MaxSpans {
 		w.exact, reply.Covered = b.changes, slices.Clone(b.covered)
@@ -121,11 +147,11 @@ func (c *checkpoint) resizeShared(r RegisterRequest) error {
 }
 
 // HandIn takes a writer's writes, and signs it off unless it has only paused.
-func (h *Home) HandIn(node int, r HandInRequest) error {
-	return h.run(r.Target, func(c *checkpoint) error { return c.handIn(writerID{node, r.Handle}, r) })
+func (h *Home) HandIn(node int, r HandInRequest, waiting func()) error {
+	return h.run(r.Target, func(c *checkpoint) error { return c.handIn(writerID{node, r.Handle}, r, waiting) })
 }
 
-func (c *checkpoint) handIn(id writerID, r HandInRequest) error {
+func (c *checkpoint) handIn(id writerID, r HandInRequest, waiting func()) error {
 	if c.finished.Load() {
 		return errFinished
 	}
@@ -178,10 +204,12 @@ func (c *checkpoint) handIn(id writerID, r HandInRequest) error {
 		if err := c.decide(g); err != nil || g.state != sealed || !r.Wait {
 			return err
 		}
+		waiting()
 		return c.await(g)
 	case r.Ending != Closed || len(b.writers) > 0:
 	case b.whole() && len(b.wrong) > 0:
 		err := badMarker(c.array, r.Rank, b.wrong[0][0])
+		c.warnOfMisfit("rank %d has closed its block of %q, and unless it mends this the rule does not fit: %v", r.Rank+c.array.FirstRank, c.file, err)
 		c.closedShort(g, b)
 		return fmt.Errorf("%w: %w", err, unix.EINVAL)
 	case len(b.covered) > 0:
@@ -193,8 +221,15 @@ func (c *checkpoint) handIn(id writerID, r HandInRequest) error {
 // closedShort warns as soon as every rank has closed a block that does not fit the rule. That cannot yet fail
 // the job, since some codes write in stages and close between them.
 func (c *checkpoint) closedShort(g *generation, b *block) {
-	if g.set(b, status{short: true}); g.short == c.array.Ranks() && !c.history.warnedShort {
-		c.history.warnedShort = true
-		c.warn("every rank has closed its block of %s unfinished; unless they write more, the rule does not fit: %s", c.file, g.faults(c.array))
+	if g.set(b, status{short: true}); g.short == c.array.Ranks() && !c.history.warnedMisfit {
+		c.warnOfMisfit("every rank has closed its block of %s unfinished; unless they write more, the rule does not fit: %s", c.file, g.faults(c.array))
+	}
+}
+
+// warnOfMisfit warns once for a rule, however many ranks and dumps show that it is wrong.
+func (r *rule) warnOfMisfit(format string, args ...any) {
+	if !r.history.warnedMisfit {
+		r.history.warnedMisfit = true
+		r.warn(format, args...)
 	}
 }

@@ -84,8 +84,7 @@ func environment(id int) map[string]string {
 // proxies on all nodes reach it.
 func hydraAddress(ancestors []ID) string {
 	for _, id := range ancestors {
-		text, _ := os.ReadFile(procPath(id.Pid, "cmdline"))
-		args := strings.Split(string(text), "\x00")
+		args := arguments(id.Pid)
 		if i := slices.Index(args, "--control-port"); i > 0 && i+1 < len(args) && strings.HasSuffix(args[0], "hydra_pmi_proxy") {
 			return "mpiexec at " + args[i+1]
 		}

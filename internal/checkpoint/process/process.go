@@ -95,6 +95,19 @@ func (t *Table) Describe(thread uint32) (c Caller) {
 	return c
 }
 
+// MvOperands returns the arguments of a thread that runs mv, and none for any other.
+func (*Table) MvOperands(thread uint32) []string {
+	if name, _ := os.ReadFile(procPath(int(thread), "comm")); string(name) != "mv\n" {
+		return nil
+	}
+	return arguments(int(thread))
+}
+
+func arguments(id int) []string {
+	text, _ := os.ReadFile(procPath(id, "cmdline"))
+	return strings.Split(string(text), "\x00")
+}
+
 // Running reports whether a process of this machine has yet to exit.
 func (t *Table) Running(id ID) bool {
 	now, _, running := t.stat(id.Pid)

@@ -245,6 +245,13 @@ func (r *Rules) FileDirs(dir string, list func(dir string) []string) []string {
 	return slices.Compact(all)
 }
 
+// RankOfDir returns the rank that a directory of blocks is named for, if it is named for one.
+func (a *Array) RankOfDir(dir string) (int64, bool) {
+	values, _ := a.Blocks.matchDir(dir)
+	rank, err := strconv.ParseInt(values["rank"], 10, 64)
+	return rank - a.FirstRank, err == nil
+}
+
 // NameSize is the size of the file that holds a rank's block: the block itself, or a shared file of all of them.
 func (a *Array) NameSize(rank int64) int64 {
 	if a.Shared() {
