@@ -6,6 +6,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -89,6 +90,23 @@ func TestWaysWithMPI(t *testing.T) {
 	r := measure(t, dir, dir, "--local-nodes", "2", "--repeat", "1", "--measure", "read", "--mpicc", "mpicc.openmpi", "--ways", "romio,ompio,romio-tcp,ompio-tcp,interposer,run-by-run")
 	if order := r.Scales[0].Order; len(order) != 6 {
 		t.Errorf("ran only %v", order)
+	}
+}
+
+// In a network of its own, all that crosses loopback is the benchmark's.
+func TestOnlyTheWaysApartExchangeOverTCP(t *testing.T) {
+	jobtest.NeedRoot(t)
+	jobtest.Need(t, "mpicc.openmpi", "mpiexec.openmpi", "unshare", "ip")
+	const exchanged = 7 * 6 * 4 * 4 * 6000 / 4 // a rank keeps about half of its block
+	for way, apart := range map[string]bool{"two-phase": false, "two-phase-tcp": true} {
+		cmd := exec.Command("unshare", slices.Concat([]string{"--net", "sh", "-ec", `ip link set lo up; "$@" >&2; awk '$1 == "lo:" { print $2 }' /proc/net/dev`,
+			"sh", jobtest.Binary(t), "bench", t.TempDir()}, tiny,
+			[]string{"--element=6000", "--local-nodes=2", "--repeat=1", "--measure=write", "--mpicc=mpicc.openmpi", "--ways", way})...)
+		cmd.Env = append(jobtest.Env(), "OMPI_ALLOW_RUN_AS_ROOT=1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1")
+		got := jobtest.Spawn(t, cmd).Wait()
+		if crossed, err := strconv.Atoi(strings.TrimSpace(got.Stdout)); err != nil || crossed > exchanged != apart {
+			t.Errorf("%s: status %d, and %q bytes crossed loopback:\n%s", way, got.Code, got.Stdout, got.Stderr)
+		}
 	}
 }
 

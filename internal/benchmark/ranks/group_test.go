@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -90,6 +92,39 @@ func TestMPIRanksNoticeAWrongByte(t *testing.T) {
 		}
 		roundTrip(t, c, cfg, method)
 		c.Close()
+	}
+}
+
+// Each rank opens a file of its own in place of the shared one, which shows who writes.
+func TestNodesThatAreApartEachHaveOneAggregator(t *testing.T) {
+	jobtest.Need(t, "mpicc.openmpi", "mpiexec.openmpi")
+	t.Setenv("OMPI_ALLOW_RUN_AS_ROOT", "1")
+	t.Setenv("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")
+	cfg := uneven(t)
+	cfg.Shape.Element = 64 << 10
+	mpi, err := BuildMPI(t.Context(), []string{"mpicc.openmpi"}, "", cfg.Dir)
+	jobtest.Must(t, err)
+	for method, library := range map[Method][]string{PerNode: mpi.ROMIO, MPIIO: mpi.OMPIO} {
+		dir := t.TempDir()
+		path := func(rank int) string { return filepath.Join(dir, strconv.Itoa(rank)) }
+		for rank := range cfg.Shape.Ranks() {
+			jobtest.Must(t, os.WriteFile(path(rank), nil, 0o644))
+		}
+		c, err := mpi.Start(t.Context(), cfg, slices.Concat(library, mpi.Apart(cfg.Nodes)))
+		jobtest.Must(t, err)
+		_, filled := c.Do(t.Context(), Fill, method, path)
+		_, written := c.Do(t.Context(), Write, method, path)
+		c.Close()
+		jobtest.Must(t, filled, written)
+		writers := make([]int, cfg.Nodes)
+		for rank := range cfg.Shape.Ranks() {
+			if info, err := os.Stat(path(rank)); err == nil && info.Size() > 0 {
+				writers[cfg.Node(rank)]++
+			}
+		}
+		if !slices.Equal(writers, []int{1, 1}) {
+			t.Errorf("with %v the nodes have %v writers", library, writers)
+		}
 	}
 }
 
