@@ -12,14 +12,15 @@ import (
 	"github.com/lexfs/lexfs/internal/jobtest"
 )
 
-// python finds an interpreter that has numpy, which is often not the first on the PATH.
-func python(t *testing.T) string {
+// python finds an interpreter that has numpy and any other modules, which is often not the first on the PATH.
+func python(t *testing.T, modules ...string) string {
+	needed := strings.Join(append(modules, "numpy"), ", ")
 	for _, name := range []string{"python3", "/usr/bin/python3"} {
-		if exec.Command(name, "-c", "import numpy").Run() == nil {
+		if exec.Command(name, "-c", "import "+needed).Run() == nil {
 			return name
 		}
 	}
-	jobtest.Skip(t, "this test needs python3 with numpy")
+	jobtest.Skip(t, "this test needs python3 with %s", needed)
 	return ""
 }
 
