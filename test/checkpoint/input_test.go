@@ -5,6 +5,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -32,13 +33,20 @@ func TestInputPastALimitIsRefused(t *testing.T) {
 		cmd := exec.Command("sh", append([]string{"-c", `ulimit -v 4000000; ulimit -t 10; exec "$@"`, "sh", jobtest.PlainBinary(t)}, args...)...)
 		cmd.Env = jobtest.Env()
 		r := jobtest.Spawn(t, cmd).Wait()
-		if out := r.Stdout + r.Stderr; r.Code != status || !strings.Contains(out, "limit") || len(out) > 2000 {
+		if out := r.Stdout + r.Stderr; r.Code != status || !regexp.MustCompile("limit|maximum").MatchString(out) || len(out) > 2000 {
 			t.Errorf("status %d: %.2000s", r.Code, out)
 		}
+		t.Logf("%s took %v of processor time", args[0], cmd.ProcessState.UserTime()+cmd.ProcessState.SystemTime())
 	}
 	many := func(blocks, file string) string { return numbered(rule(blocks, file, "4", "2", 1), 256) }
 	crowded, long := strings.Repeat("{a}", 120), strings.Repeat("a", 480)
+	parts := func(keys, part string) string {
+		return "[[array]]\nblocks = 'b.{rank}'\nfile = 'all'\norder = 'c'\nrank_order = 'c'\n" + keys + "\npart = [" + strings.Repeat(part+",", 1000) + "]"
+	}
 	for name, text := range map[string]string{
+		"parts' cuts":  parts("grid = 1000000\ncuts = [["+strings.Repeat("1,", 1e6)+"]]", "{global = 1000000, element = 1}"),
+		"parts' dtype": parts("grid = 1\ndtype = 'f8"+strings.Repeat(" ", 4e6)+"'", "{}"),
+		"deep lists":   "passthrough = " + strings.Repeat("[", 2e6) + strings.Repeat("]", 2e6),
 		"keys":         numbered("k%d=1\n", 300_000),
 		"inline keys":  "a={" + numbered("k%d=1,", 300_000) + "z=1}",
 		"tables":       numbered("[t%d]\n", 300_000),

@@ -23,6 +23,7 @@ import (
 // The limits of a rules file.
 const (
 	maxFileSize    = 4 << 20
+	maxValues      = 2 * maxFileSize
 	maxKeys        = 1 << 14
 	maxArrays      = 256
 	maxPattern     = 512
@@ -69,7 +70,7 @@ func parse(text []byte, lookup func(string) (string, bool)) (*Rules, error) {
 	if keys := countKeys(text); keys > maxKeys {
 		return nil, fmt.Errorf("there are %d keys; the limit is %d", keys, maxKeys)
 	}
-	top := table{variables: &variables{lookup: lookup}}
+	top := table{source: &source{lookup: lookup}}
 	if err := toml.Unmarshal(text, &top.values); err != nil {
 		if syntax, ok := errors.AsType[*toml.DecodeError](err); ok {
 			line, _ := syntax.Position()
@@ -102,7 +103,7 @@ func parse(text []byte, lookup func(string) (string, bool)) (*Rules, error) {
 	}
 	for i, value := range arrays {
 		values, _ := value.(map[string]any)
-		a, err := parseArray(&table{values: values, variables: top.variables})
+		a, err := parseArray(&table{values: values, source: top.source})
 		if err != nil {
 			return nil, fmt.Errorf("array %d: %w", i+1, err)
 		}

@@ -43,7 +43,7 @@ func listedParts(rule *table, spec geometry.Spec) (parts []geometry.PartSpec) {
 	names := map[string]bool{}
 	for i := 0; i < len(list) && rule.err == nil; i++ {
 		values, _ := list[i].(map[string]any)
-		t := &table{values: values, variables: rule.variables}
+		t := &table{values: values, source: rule.source}
 		name := t.name(fmt.Sprint("part", i+1))
 		if names[name] {
 			t.fail("name", "another part has it too")

@@ -22,14 +22,23 @@ var (
 // first error is kept.
 type table struct {
 	values map[string]any
-	*variables
+	*source
 	err error
 }
 
-// variables fills in ${VAR} for all the tables of a file.
-type variables struct {
-	lookup func(string) (string, bool)
-	filled int // bytes so far
+// A source is what all the tables of a file share.
+type source struct {
+	lookup func(string) (string, bool) // for ${VAR}
+	read   int                         // bytes of values so far
+}
+
+// count reports whether so many more bytes of values are within the limit. The file's size does not bound
+// them, since variables bring more, and a rule's own keys are read again for each part.
+func (t *table) count(key string, bytes int) bool {
+	if t.read += bytes; t.read > maxValues {
+		t.fail(key, "the values have more than the limit of %d bytes, with variables filled in and a rule's keys repeated for each part", maxValues)
+	}
+	return t.read <= maxValues
 }
 
 func (t *table) fail(key, format string, args ...any) {
@@ -61,13 +70,15 @@ func (t *table) expand(key string, value any) string {
 	if !ok && value != nil {
 		t.fail(key, "%v is not a string in quotes", value)
 	}
+	if !t.count(key, len(text)) {
+		return ""
+	}
 	return strings.TrimSpace(variable.ReplaceAllStringFunc(text, func(reference string) string {
 		value, ok := t.lookup(reference[2 : len(reference)-1])
 		if !ok {
 			t.fail(key, "%s is not set in the environment", reference)
 		}
-		if t.filled += len(value); t.filled > maxFileSize {
-			t.fail(key, "the variables' values have more than the limit of %d bytes", maxFileSize)
+		if !t.count(key, len(value)) {
 			return ""
 		}
 		return value
@@ -134,6 +145,7 @@ func (t *table) number(key string, value any) int64 {
 	case nil:
 		return 0
 	case int64:
+		t.count(key, 2) // a digit and a comma
 		return value
 	case string:
 		text := t.expand(key, value)
