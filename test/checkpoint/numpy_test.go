@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -68,5 +69,38 @@ case("deep", (3, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 10), "u1", "C")
 		if r := jobtest.Lexfs(t, args...); r.Code != 1 || !strings.Contains(r.Stdout+r.Stderr, ".npy header is not {'descr': '>c16'") {
 			t.Errorf("%s: %+v", args, r)
 		}
+	}
+}
+
+// numpy puts the sites that it finds in C's order, so a wrong shape or order moves them.
+func TestNumpyOpensEveryPartOfRandomRules(t *testing.T) {
+	const script = `
+import sys
+sys.path.insert(0, sys.argv[1])
+import read
+for path in sys.argv[2:]:
+    for name, part in read.describe(path).items():
+        print(name, read.verify(path, part), read.load(path, part).tobytes("C").hex())
+`
+	dir, out, all := t.TempDir(), t.TempDir(), drawParts(16)
+	var files []string
+	var want strings.Builder
+	for i, m := range all {
+		payloads := m.Payloads(uint64(i))
+		for name, block := range m.Blocks(payloads, func(int) uint64 { return 0 }, true) {
+			path := filepath.Join(dir, fmt.Sprint("case", i), name)
+			must(t, os.MkdirAll(filepath.Dir(path), 0o755))
+			write(t, path, string(block))
+		}
+		files = append(files, filepath.Join(out, fmt.Sprint("case", i), "g/7.lat"))
+		for j, p := range m.List {
+			if p.Stored() {
+				fmt.Fprintf(&want, "p%d True %x\n", j, p.InCOrder(payloads[j]))
+			}
+		}
+	}
+	shell(t, nil, "lexfs", "convert", "join", dir, out, "--rules", casesFile(t, all))
+	if got := shell(t, nil, append([]string{python(t), "-B", "-c", script, example(t, "numpy")}, files...)...); got != want.String() {
+		t.Errorf("numpy read\n%s\nand the model has\n%s", got, &want)
 	}
 }

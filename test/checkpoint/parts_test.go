@@ -31,27 +31,36 @@ func pieces(random *rand.Rand, n int) (all [][2]int) {
 	return all
 }
 
-// Many random rules share one job, each in a directory of its own. LEXFS_TEST_SEED picks other rules.
-func TestPartsThroughAMountAgreeWithTheModel(t *testing.T) {
-	const count = 24
-	seed, _ := strconv.Atoi(os.Getenv("LEXFS_TEST_SEED"))
-	random := rand.New(rand.NewPCG(uint64(seed), 0))
-	var written, again []model.Parts
+// seed picks the random rules.
+var seed, _ = strconv.Atoi(os.Getenv("LEXFS_TEST_SEED"))
+
+func drawParts(count int) (all []model.Parts) {
 	for i := range count {
-		m := rapid.Custom(model.DrawParts).Example(seed*count + i)
-		if written = append(written, m); i%2 == 0 {
-			m = rapid.Custom(m.Divide).Example(seed*count + i)
-		}
-		again = append(again, m)
+		all = append(all, rapid.Custom(model.DrawParts).Example(seed*count+i))
+	}
+	return all
+}
+
+// casesFile puts many rules in one file, each for a directory of its own.
+func casesFile(t *testing.T, all []model.Parts) string {
+	var text string
+	for i, m := range all {
+		dir := fmt.Sprintf(`"case%d/`, i)
+		text += strings.NewReplacer(`blocks = "`, `blocks = `+dir, `file = "`, `file = `+dir).Replace(m.Text())
+	}
+	return rulesFile(t, text)
+}
+
+func TestPartsThroughAMountAgreeWithTheModel(t *testing.T) {
+	random := rand.New(rand.NewPCG(uint64(seed), 0))
+	written := drawParts(24)
+	again := slices.Clone(written)
+	for i := 0; i < len(again); i += 2 {
+		again[i] = rapid.Custom(again[i].Divide).Example(seed*len(again) + i)
 	}
 	backing := t.TempDir()
 	each := func(all []model.Parts, stale bool, flags []string, do func(t *testing.T, path string, block []byte)) {
-		var text string
-		for i, m := range all {
-			dir := fmt.Sprintf(`"case%d/`, i)
-			text += strings.NewReplacer(`blocks = "`, `blocks = `+dir, `file = "`, `file = `+dir).Replace(m.Text())
-		}
-		job := jobtest.Start(t, jobtest.Options{Nodes: 2, Backing: []string{backing}, Flags: append(flags, "--extent", "4096", "--rules", rulesFile(t, text))})
+		job := jobtest.Start(t, jobtest.Options{Nodes: 2, Backing: []string{backing}, Flags: append(flags, "--extent", "4096", "--rules", casesFile(t, all))})
 		defer job.Stop()
 		for i, m := range all {
 			t.Run(fmt.Sprint("case", i), func(t *testing.T) {

@@ -71,10 +71,15 @@ func BenchmarkAgainstCoreutils(b *testing.B) {
 // BenchmarkPartsAgainstPlain has four ranks on two nodes write and read 512 MiB through their mounts, under
 // $TMPDIR, in turns as one plain array and as four records and a time. A ratio of 1 means that parts cost nothing.
 func BenchmarkPartsAgainstPlain(b *testing.B) {
-	const ranks, fields, field = 4, 4, 32 << 20
-	text := rule("plain.{rank}", "plain.all", "512.256.512", "2.2.1", 8) +
+	const ranks, fields = 4, 4
+	planes := 128
+	if testing.Short() {
+		planes = 2
+	}
+	field := planes * 256 << 10
+	text := rule("plain.{rank}", "plain.all", fmt.Sprint("512.256.", fields*planes), "2.2.1", 8) +
 		"[[array]]\nblocks = 'parts.{rank}'\nfile = 'parts.all'\ngrid = '2.2.1'\ndtype = 'f8'\norder = 'fortran'\nrank_order = 'fortran'\n" +
-		"part = [" + strings.Repeat("{global = '512.256.128', record = true}, ", fields) + "{name = 'time', record = true}]\n"
+		"part = [" + strings.Repeat(fmt.Sprintf("{global = '512.256.%d', record = true}, ", planes), fields) + "{name = 'time', record = true}]\n"
 	record := func(data []byte) []byte {
 		marker := binary.LittleEndian.AppendUint32(nil, uint32(len(data)))
 		return slices.Concat(marker, data, marker)
@@ -117,7 +122,7 @@ func BenchmarkPartsAgainstPlain(b *testing.B) {
 	}
 	median := func(name string) float64 { return slices.Sorted(slices.Values(seconds[name]))[len(seconds[name])/2] }
 	for _, way := range []string{"write", "read"} {
-		b.ReportMetric(ranks*fields*field/1e6/median("plain"+way), "plain-"+way+"-MB/s")
+		b.ReportMetric(float64(ranks*fields*field)/1e6/median("plain"+way), "plain-"+way+"-MB/s")
 		b.ReportMetric(median("plain"+way)/median("parts"+way), way+"-parts/plain")
 	}
 }

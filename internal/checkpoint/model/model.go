@@ -204,6 +204,16 @@ func (m Rule) Payload(seed uint64) []byte {
 	return Noise(seed, len(places(m.stored(), false))*m.Element)
 }
 
+// InCOrder returns the sites of a payload with the last dimension fastest.
+func (m Rule) InCOrder(payload []byte) (sites []byte) {
+	stored := places(m.stored(), m.COrder)
+	for _, place := range places(m.stored(), true) {
+		at := slices.IndexFunc(stored, func(other []int) bool { return slices.Equal(place, other) })
+		sites = append(sites, payload[at*m.Element:][:m.Element]...)
+	}
+	return sites
+}
+
 // Noise returns bytes that depend only on the seed.
 func Noise(seed uint64, n int) []byte {
 	p := make([]byte, n)
