@@ -1,6 +1,7 @@
 package shuffle
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"time"
@@ -37,10 +38,19 @@ func (h *Handle) Sync() error {
 	f.mu.Lock()
 	state := h.state
 	f.mu.Unlock()
-	if state == unwritten { // the caller means a new name, a mode, or bytes from before the job
-		if _, err := f.syncs.Do(true, func() (none, error) { return none{}, f.storage.Either().Sync() }); err != nil {
-			return f.failAndWait(err)
+	if state != unwritten {
+		return nil
+	}
+	// The caller means a new name, a mode, or bytes from before the job. If the job wrote the file, its owners
+	// have just seen to those; and otherwise one sync serves all the handles that the node has open.
+	_, err := f.syncs.Do(true, func() (_ none, err error) {
+		if f.newHandles.Swap(false) && f.Info().Seen != nil || f.exposed.Load() {
+			err = f.inBacking(f.storage.Either().Sync)
 		}
+		return none{}, err
+	})
+	if err = cmp.Or(err, f.Err()); err != nil {
+		return f.failAndWait(err)
 	}
 	return nil
 }

@@ -50,6 +50,9 @@ type file struct {
 	freshAt   atomic.Uint64 // the version for which this node's own descriptor last dropped its cache
 	forgotten atomic.Bool
 
+	newHandles atomic.Bool // since the last sync of this node's own descriptor
+	exposed    atomic.Bool // by Inode, so its attributes may change at any time
+
 	// gate is shared by every read and write that begins here. The home closes it to truncate.
 	gate       sync.RWMutex
 	activating sync.Mutex

@@ -50,7 +50,10 @@ func (h *Handle) newTransfer() *transfer.Transfer { return h.file.route.Begin(h.
 func (h *Handle) Ino() uint64 { return h.file.Info().Ino }
 
 // Inode reaches the backing file's attributes.
-func (h *Handle) Inode() backing.Inode { return h.file.storage.Either().Inode() }
+func (h *Handle) Inode() backing.Inode {
+	h.file.exposed.Store(true)
+	return h.file.storage.Either().Inode()
+}
 
 // Size returns the size of the file, with every write that has returned on any node.
 func (h *Handle) Size() (int64, error) {

@@ -151,6 +151,7 @@ func (f *file) add(h *Handle, req *proto.OpenRequest, moment uint64, counted boo
 	if len(f.handles) == 0 {
 		f.node.inUse.Add(1)
 	}
+	f.newHandles.Store(true)
 	if h.file, f.handles[h] = f, struct{}{}; h.writes {
 		f.writers++
 	}

@@ -3,6 +3,7 @@ package backing
 import (
 	"errors"
 	"io"
+	"io/fs"
 
 	"golang.org/x/sys/unix"
 
@@ -140,10 +141,16 @@ func (f *file) WriteBack() error {
 }
 
 // Lustre's fsync visits the objects in the layout that this node has cached, which lacks any component that
-// another node has reached since. Asking for the size brings it up to date.
+// another node has reached since. Asking for the size brings it up to date. And a recent client syncs the inode
+// only if it has changed it itself, so this one sets the access time to what it is.
 func (f *file) Commit() error {
-	if _, err := f.Stat(); err != nil {
+	st, err := f.Stat()
+	if err != nil {
 		return err
+	}
+	// Only the file's owner may, but another user's file is not one that the job has created.
+	if err := f.kernel.SetAccessTime(f.fd, st.Atim); err != nil && !errors.Is(err, fs.ErrPermission) {
+		return wrap(string(OpSync), f.name, err)
 	}
 	return f.Sync()
 }

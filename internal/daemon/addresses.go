@@ -17,12 +17,11 @@ type joinRequest struct {
 	Objection  string // why the job must not start, if this daemon knows a reason
 }
 
-// addressBook collects the daemons' addresses on node 0. Each daemon makes one call, which returns when all have.
+// addressBook counts on node 0 the daemons that have given their addresses. Each daemon makes one call, which returns when all have.
 type addressBook struct {
 	closed chan struct{}
 
 	mu        sync.Mutex
-	addrs     []string
 	missing   map[int]bool
 	err       error
 	mounts    map[[2]string]int // the node of each mount table and mount point
@@ -30,7 +29,7 @@ type addressBook struct {
 }
 
 func newAddressBook(nodes int) *addressBook {
-	r := &addressBook{closed: make(chan struct{}), addrs: make([]string, nodes), missing: map[int]bool{}, mounts: map[[2]string]int{}}
+	r := &addressBook{closed: make(chan struct{}), missing: map[int]bool{}, mounts: map[[2]string]int{}}
 	for node := range nodes {
 		r.missing[node] = true
 	}
@@ -43,7 +42,6 @@ func (r *addressBook) enter(node int, req joinRequest) {
 	if !r.missing[node] || r.err != nil {
 		return
 	}
-	r.addrs[node] = req.Addr
 	mount := [2]string{req.MountTable, req.Mountpoint}
 	if other, taken := r.mounts[mount]; taken {
 		req.Objection = fmt.Sprintf("nodes %d and %d would both mount at %s on %s, and some other host would have no mount; "+
@@ -69,9 +67,9 @@ func (r *addressBook) abandon(why func(missing []int) error) {
 	}
 }
 
-func (r *addressBook) wait() ([]string, error) {
+func (r *addressBook) wait() error {
 	<-r.closed
-	return r.addrs, r.err
+	return r.err
 }
 
 func (r *addressBook) awaited() []int {

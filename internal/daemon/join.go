@@ -39,7 +39,7 @@ type hello struct {
 	Probes []state.Probe
 }
 
-// join returns when every node has an engine that is ready for calls, and this node knows their addresses.
+// join returns when every node has an engine that is ready for calls, and this node can reach them.
 func (d *Daemon) join(ctx context.Context) error {
 	c := &d.cfg
 	listen, err := d.listenAddr()
@@ -87,9 +87,7 @@ func (d *Daemon) join(ctx context.Context) error {
 		d.reported.Store(c.Run != "" && c.Node != 0 && ctx.Err() == nil && !errors.Is(err, wire.ErrDead))
 		return exit.Errorf(exit.Unable, "job %s did not start: %w", c.Job, err)
 	}
-	for node, addr := range addrs {
-		d.wire.SetPeer(node, addr)
-	}
+	d.wire.Join(addrs)
 	return nil
 }
 
@@ -107,7 +105,7 @@ func (d *Daemon) listenAddr() (string, error) {
 		return "", nil
 	}
 	addrs, err := site.ListenAddrs(c.Listen, c.Interface)
-	// Every node's addresses, with ports of five digits, must fit in the one message that answers a join.
+	// Every node's addresses, with ports of five digits, must fit in the one message that answers the join of `lexfs run`.
 	for len(addrs) > 1 && c.Nodes*(len(strings.Join(addrs, ","))+4*len(addrs)+4) >= wire.MaxHead {
 		addrs = addrs[:len(addrs)-1]
 	}
@@ -124,10 +122,13 @@ func (d *Daemon) listen(addr string, secret []byte) (err error) {
 		return exit.Errorf(exit.Unable, "node %d cannot listen for its peers: %w; choose another --listen or --interface", c.Node, err)
 	}
 	methodHello.Serve(d.wire, func(int, none) (hello, error) { return d.hello, nil })
-	methodJoin.Serve(d.wire, func(from int, req joinRequest) ([]string, error) {
+	methodJoin.Serve(d.wire, func(from int, req joinRequest) (map[int]string, error) {
 		d.wire.SetPeer(from, req.Addr)
 		d.addresses.enter(from, req)
-		return d.addresses.wait()
+		if err := d.addresses.wait(); err != nil {
+			return nil, err
+		}
+		return d.wire.AddrsFor(from), nil
 	})
 	return nil
 }

@@ -9,7 +9,7 @@ type none = wire.None
 
 var (
 	methodHello        = wire.NewMethod[none, hello]("job.hello")
-	methodJoin         = wire.NewMethod[joinRequest, []string]("job.join")
+	methodJoin         = wire.NewMethod[joinRequest, map[int]string]("job.join")
 	methodArrive       = wire.NewMethod[barrierRequest, barrierReply]("job.arrive")
 	methodStatus       = wire.NewMethod[none, report.Node]("job.status")
 	methodFailures     = wire.NewMethod[none, problems]("job.failures")

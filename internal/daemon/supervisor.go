@@ -61,9 +61,7 @@ func (s *Supervisor) Connect(ctx context.Context, peerTimeout time.Duration, sam
 	s.wire.SetPeer(0, cmp.Or(o.Addrs, o.Addr))
 	stop := context.AfterFunc(ctx, func() { _ = s.wire.Close() })
 	addrs, err := methodJoin.Call(s.wire, 0, joinRequest{})
-	for node, addr := range addrs {
-		s.wire.SetPeer(node, addr)
-	}
+	s.wire.Join(addrs)
 	places, errs := askAll(s.wire, len(addrs), methodReady, none{})
 	if !stop() {
 		return nil, context.Cause(ctx)

@@ -78,6 +78,8 @@ func (p *peer) dial(id slotID) (*connection, error) {
 					p.refusedUs(r)
 				}
 			}
+		} else if e.knows(p.node) {
+			e.find(p.node, e.ticks.Load()-start)
 		}
 		if p.trouble.Store(&err); e.ticks.Load()-start >= deadTicks {
 			p.declareDead(err, true)

@@ -76,6 +76,8 @@ type Endpoint struct {
 	incarnation string // tells a restarted daemon from the one it replaces
 	peers       []atomic.Pointer[peer]
 	addrs       []atomic.Pointer[string]
+	joined      atomic.Bool
+	finding     sync.Map // the questions of find that are on their way
 	handlers    sync.Map // by the method's name
 	kept        sync.Map // the combined calls whose callers have yet to ask for the reply, by number
 	lastKept    atomic.Uint64
@@ -124,6 +126,7 @@ func Listen(cfg Config) (*Endpoint, error) {
 	e.closing, e.startClosing = context.WithCancel(e.ctx)
 	methodPing.Serve(e, func(int, None) (None, error) { return None{}, nil })
 	methodDeath.Serve(e, e.hearOfDeath)
+	methodRow.Serve(e, e.serveRow)
 	methodFence.Serve(e, e.serveFence)
 	if cfg.Listen != "" {
 		var err error
@@ -155,22 +158,6 @@ func (e *Endpoint) Addr() string {
 
 // FirstAddr is the first address in Addr.
 func (e *Endpoint) FirstAddr() string { return splitAddrs(e.Addr())[0] }
-
-// SetPeer takes another node's Addr. Calls made earlier wait for it, up to the peer timeout.
-func (e *Endpoint) SetPeer(node int, addr string) {
-	if e.checkNode(node) == nil && addr != "" {
-		e.addrs[node-Supervisor].Store(&addr)
-	}
-}
-
-func (e *Endpoint) knows(node int) bool { return e.addrs[node-Supervisor].Load() != nil }
-
-func (e *Endpoint) addrsOf(node int) []string {
-	if !e.knows(node) {
-		return nil
-	}
-	return splitAddrs(*e.addrs[node-Supervisor].Load())
-}
 
 // Stats returns the counters.
 func (e *Endpoint) Stats() Stats {

@@ -17,7 +17,6 @@ import (
 	"github.com/lexfs/lexfs/internal/benchmark/page"
 	"github.com/lexfs/lexfs/internal/benchmark/ranks"
 	"github.com/lexfs/lexfs/internal/benchmark/stats"
-	"github.com/lexfs/lexfs/internal/exit"
 )
 
 const mebibyte = 1 << 20
@@ -26,13 +25,9 @@ const mebibyte = 1 << 20
 func (o options) daemons(ctx context.Context) (page.Page, error) {
 	busy := page.Section{Title: "Writing one file: for each daemon, mean/greatest",
 		Table: [][]string{{"daemons", "join s", "leave s", "MB/s", "CPU s", "messages", "connections", "peak RSS MiB"}}}
-	idle := page.Section{Title: fmt.Sprintf("Idle for %v, from %v after the write: for each daemon, mean/greatest", o.idle, o.settle),
+	idle := page.Section{Title: fmt.Sprintf("Idle for %v, from %v after the write: for each daemon, mean/greatest", o.idle, o.pause),
 		Table: [][]string{{"daemons", "% of a core", "messages/s", "connections", "buffers MiB", "RSS MiB"}}}
-	var writes []write
-	for _, nodes := range o.nodes {
-		if nodes < 1 {
-			return page.Page{}, exit.Errorf(exit.Usage, "a job has at least one node")
-		}
+	for _, nodes := range o.sizes(4, 16, 64, 128) {
 		log.Info().Msg(page.Count(nodes, "daemon"))
 		w, err := o.write(ctx, nodes, o.shape(nodes, 8, 8, 16, 16), ranks.Blocks, func(job *cluster.Job) error {
 			row, err := o.watch(ctx, job)
@@ -42,23 +37,18 @@ func (o options) daemons(ctx context.Context) (page.Page, error) {
 		if err != nil {
 			return page.Page{Sections: []page.Section{busy, idle}, Verdict: fmt.Sprintf("The job of %d failed.", nodes)}, err
 		}
-		writes = append(writes, w)
 		busy.Table = append(busy.Table, []string{fmt.Sprint(nodes), stats.Round(w.join.Seconds()), stats.Round(w.leave.Seconds()), stats.Round(w.rate()),
 			spread(w.cpu(), 1e9), spread(w.messages(), 1), spread(each(w.after, connections), 1), spread(each(w.after, peakRSS), mebibyte)})
 	}
-	costs, err := o.costs(ctx, writes)
-	if err != nil {
-		return page.Page{}, err
-	}
-	p := o.machine.model(costs)
-	p.Notes = []string{"Idle messages and connections include the heartbeat between each daemon and this program."}
-	p.Sections = slices.Concat([]page.Section{busy, idle}, p.Sections)
-	return p, nil
+	return page.Page{
+		Notes:    []string{"Idle messages and connections include the heartbeat between each daemon and this program."},
+		Sections: []page.Section{busy, idle},
+	}, nil
 }
 
 // watch gives the idle table's row. Processor time comes from the kernel, so that asking costs the daemons none.
 func (o options) watch(ctx context.Context, job *cluster.Job) ([]string, error) {
-	if err := sleep(ctx, o.settle); err != nil {
+	if err := sleep(ctx, o.pause); err != nil {
 		return nil, err
 	}
 	began, first := time.Now(), job.Status()

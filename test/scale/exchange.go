@@ -63,10 +63,11 @@ func (o options) exchange(ctx context.Context) (_ page.Page, err error) {
 	for range o.repeat {
 		for _, p := range order {
 			began, used := time.Now(), processorTime()
-			bytes, err := keepSending(ctx, p.senders, o.span)
+			pieces, err := keepSending(ctx, p.senders, o.span)
 			if err != nil {
 				return page.Page{}, err
 			}
+			bytes := float64(pieces * piece)
 			p.rate.Add(bytes / 1e6 / time.Since(began).Seconds())
 			p.cpu.Add((processorTime() - used).Seconds() / (bytes / 1e9))
 		}
@@ -82,7 +83,7 @@ func (o options) exchange(ctx context.Context) (_ page.Page, err error) {
 	}, nil
 }
 
-func keepSending(ctx context.Context, all []sender, span time.Duration) (bytes float64, err error) {
+func keepSending(ctx context.Context, all []sender, span time.Duration) (sent int64, err error) {
 	var group errgroup.Group
 	var pieces atomic.Int64
 	end := time.Now().Add(span)
@@ -96,7 +97,7 @@ func keepSending(ctx context.Context, all []sender, span time.Duration) (bytes f
 		})
 	}
 	err = group.Wait()
-	return float64(pieces.Load() * piece), err
+	return pieces.Load(), err
 }
 
 func processorTime() time.Duration {
@@ -173,13 +174,15 @@ func overShuffle(parent string, later func(func() error)) (all []sender, err err
 			end.SetPeer(i, peer.Addr())
 		}
 	}
-	for i, node := range nodes {
-		handle, err := node.Open("file", unix.O_WRONLY|unix.O_CREAT, 0o644, shuffle.OpenOptions{})
-		if err != nil {
+	handles := make([]*shuffle.Handle, senders)
+	for i, node := range nodes { // all open it first, since a file of one node is not shuffled
+		if handles[i], err = node.Open("file", unix.O_WRONLY|unix.O_CREAT, 0o644, shuffle.OpenOptions{}); err != nil {
 			return nil, err
 		}
-		later(func() error { return errors.Join(handle.Flush(), handle.Release()) })
-		send, err := toOtherOwners(node, handle, int64(i))
+		later(handles[i].Release)
+	}
+	for i, node := range nodes {
+		send, err := toOtherOwners(node, handles[i], int64(i))
 		if err != nil {
 			return nil, err
 		}

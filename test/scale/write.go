@@ -18,7 +18,15 @@ import (
 	"github.com/lexfs/lexfs/mountctl"
 )
 
-const element = 576
+const element, extent = 576, 4 << 20
+
+// sizes gives the numbers of nodes that the flags ask for, or else the usual ones.
+func (o options) sizes(usual ...int) []int {
+	if o.nodes != nil {
+		return o.nodes
+	}
+	return usual
+}
 
 // shape gives each rank the block that the flags ask for, or else the usual one.
 func (o options) shape(ranks int, usual ...int64) lattice.Shape {

@@ -30,19 +30,7 @@ type fake struct {
 	locks                  map[object][]lock
 	reached                map[object]bool // components, by their first stripe
 	conflicts, directBytes int
-	costs                  costs
-}
-
-// costs counts requests to the servers.
-type costs struct{ mds, glimpses, syncs int }
-
-// spent returns the costs since it was last called.
-func (f *fake) spent() costs {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	spent := f.costs
-	f.costs = costs{}
-	return spent
+	ledger
 }
 
 // A client is one node's kernel.
@@ -103,6 +91,7 @@ func (c client) Ioctl(fd int, request uint, argument []byte) error {
 
 func (c client) Openat(dir int, name string, flags int, mode uint32) (int, error) {
 	const delay = 0x2100
+	created := unix.Faccessat(dir, name, unix.F_OK, 0) != nil
 	fd, err := unix.Openat(dir, name, flags&^(delay|unix.O_DIRECT), mode)
 	if err != nil {
 		return fd, err
@@ -110,38 +99,11 @@ func (c client) Openat(dir int, name string, flags int, mode uint32) (int, error
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.direct[fd] = flags&unix.O_DIRECT != 0
-	if flags&unix.O_PATH == 0 {
-		c.costs.mds++
-	}
+	c.opened(fd, flags, created)
 	if ino := stat(procPath(fd)).Ino; flags&unix.O_ACCMODE != unix.O_RDONLY && flags&delay != delay && c.layouts[ino] == nil {
 		c.layouts[ino] = c.instantiate(c.template(procPath(dir)))
 	}
 	return fd, nil
-}
-
-// Statx glimpses every object for a size or a time, as a client does that has no locks cached.
-func (c client) Statx(dir int, name string, flags, mask int) (unix.Statx_t, error) {
-	st, err := c.Linux.Statx(dir, name, flags, mask)
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if name != "" {
-		c.costs.mds++
-	}
-	if err == nil && st.Mode&unix.S_IFMT == unix.S_IFREG && mask&(unix.STATX_SIZE|unix.STATX_BLOCKS|unix.STATX_MTIME) != 0 {
-		c.costs.glimpses += c.allocated(st.Ino)
-	}
-	return st, err
-}
-
-// Fsync syncs every object, whichever of them this node has written.
-func (c client) Fsync(fd int) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.costs.mds++
-	if st := stat(procPath(fd)); st.Mode&unix.S_IFMT == unix.S_IFREG {
-		c.costs.syncs += c.allocated(st.Ino)
-	}
-	return nil
 }
 
 func (c client) Getxattr(path, name string, into []byte) (int, error) {
@@ -332,6 +294,7 @@ func (c client) lockFor(fd int, p []byte, off uint64) error {
 	}
 	c.reach(ino, off, off+uint64(len(p)))
 	c.write(c.node, ino, off, uint64(len(p)), direct)
+	c.wrote(ino, off, uint64(len(p)))
 	return nil
 }
 
@@ -342,19 +305,6 @@ func (f *fake) reach(ino, start, end uint64) {
 			f.reached[object{ino: ino, part: i}] = true
 		}
 	}
-}
-
-// allocated counts a file's objects on OSTs.
-func (f *fake) allocated(ino uint64) (n int) {
-	if f.layouts[ino] == nil {
-		return 0
-	}
-	for i, p := range split(f.layouts[ino]) {
-		if p.pattern() != 0x100 && (i == 0 || f.reached[object{ino: ino, part: i}]) {
-			n += f.objects(p)
-		}
-	}
-	return n
 }
 
 // write counts a conflict for each lock of another node that it revokes.

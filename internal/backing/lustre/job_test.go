@@ -13,7 +13,9 @@ import (
 
 	"github.com/lexfs/lexfs/internal/backing"
 	"github.com/lexfs/lexfs/internal/backing/lustre"
+	"github.com/lexfs/lexfs/internal/state"
 	"github.com/lexfs/lexfs/internal/wire"
+	"github.com/lexfs/lexfs/internal/wire/wiretest"
 	"github.com/lexfs/lexfs/layout"
 	"github.com/lexfs/lexfs/shuffle"
 )
@@ -28,12 +30,16 @@ type node struct {
 func (f *fake) startJob(t *testing.T, s lustre.Striping) (nodes []node) {
 	t.Helper()
 	const memory = 128 * mib
+	network, records := new(wiretest.Memory), must(backing.OpenDir(t.TempDir(), backing.Options{}))
+	attempt := must(state.Begin(records, "job"))
+	t.Cleanup(func() { attempt.Close(); records.Close() })
 	for i := range s.Nodes {
-		e := must(wire.Listen(wire.Config{Node: i, Nodes: s.Nodes, Secret: []byte("secret"), Listen: "127.0.0.1:0",
+		e := must(wire.Listen(wire.Config{Node: i, Nodes: s.Nodes, Secret: []byte("secret"), Listen: "memory", Network: network,
 			PeerTimeout: time.Minute, Receive: shuffle.ReceiveShare(memory)}))
 		dir := f.mount(t, i, s)
-		n := must(shuffle.New(shuffle.Config{Node: i, Nodes: s.Nodes, Wire: e, Backing: dir, Memory: memory, Extent: s.Extent}))
-		t.Cleanup(func() { e.Close(); n.Close() })
+		journal := must(attempt.OpenJournal(dir, i))
+		n := must(shuffle.New(shuffle.Config{Node: i, Nodes: s.Nodes, Wire: e, Backing: dir, Journal: journal, Memory: memory, Extent: s.Extent}))
+		t.Cleanup(func() { e.Close(); n.Close(); journal.Close(false) })
 		nodes = append(nodes, node{n, e, dir})
 	}
 	for _, n := range nodes {

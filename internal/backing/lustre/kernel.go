@@ -42,6 +42,7 @@ type Kernel interface {
 	Fsync(fd int) error
 	// WriteBack returns when the servers have this node's dirty pages. They need not have committed them.
 	WriteBack(fd int) error
+	SetAccessTime(fd int, to unix.Timespec) error
 	Statx(dir int, name string, flags, mask int) (unix.Statx_t, error)
 	Fstatfs(fd int, st *unix.Statfs_t) error
 	Getxattr(path, name string, into []byte) (int, error)
@@ -81,6 +82,10 @@ func atLeast(release string, major, minor int) bool {
 	var a, b int
 	_, err := fmt.Sscanf(release, "%d.%d", &a, &b)
 	return err == nil && (a > major || a == major && b >= minor)
+}
+
+func (Linux) SetAccessTime(fd int, to unix.Timespec) error {
+	return unix.UtimesNano("/proc/self/fd/"+strconv.Itoa(fd), []unix.Timespec{to, {Nsec: unix.UTIME_OMIT}})
 }
 
 func (Linux) Statx(dir int, name string, flags, mask int) (st unix.Statx_t, err error) {

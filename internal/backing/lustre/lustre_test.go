@@ -47,7 +47,7 @@ func body(size, count int, pool string) []byte {
 func newFake(t *testing.T) *fake {
 	t.Helper()
 	f := &fake{root: must(filepath.EvalSymlinks(t.TempDir())), osts: 16, pools: map[string]int{"capacity": 12, "performance": 4},
-		layouts: map[uint64][]byte{}, direct: map[int]bool{}, locks: map[object][]lock{}, reached: map[object]bool{}}
+		layouts: map[uint64][]byte{}, direct: map[int]bool{}, locks: map[object][]lock{}, reached: map[object]bool{}, ledger: newLedger()}
 	if err := os.MkdirAll(f.root+"/user/run", 0o700); err != nil {
 		t.Fatal(err)
 	}

@@ -56,7 +56,7 @@ func (m mounted) sh(script string) jobtest.Result {
 func (m mounted) prints(script, want string) {
 	m.t.Helper()
 	if r := m.sh(script); r.Code != 0 || r.Stdout != want {
-		m.t.Errorf("%s: status %d, printed %q, want %q", script, r.Code, r.Stdout, want)
+		m.t.Fatalf("%s: status %d, printed %q, want %q\n%s", script, r.Code, r.Stdout, want, must(os.ReadFile(m.warnings)))
 	}
 }
 
