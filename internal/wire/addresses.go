@@ -1,7 +1,7 @@
 package wire
 
-// No node of a large job is sent every address. The nodes stand in rows, and each is told of its own row and
-// its own column. It learns of another row when it first dials a node there, from the one in its own column.
+// No node of a large job is sent every address. The nodes stand in rows, and each is told of its own row, its
+// own column and node 0. It learns of another row when it first dials a node there, from the one in its own column.
 
 var rowLength = 128
 
@@ -17,7 +17,7 @@ func (e *Endpoint) SetPeer(node int, addr string) {
 // AddrsFor returns the addresses that a node needs in order to find the rest. It is for node 0, which has all.
 func (e *Endpoint) AddrsFor(node int) map[int]string {
 	return e.addrsWhere(func(other int) bool {
-		return node == Supervisor || other/rowLength == node/rowLength || other%rowLength == node%rowLength
+		return node == Supervisor || other == 0 || other/rowLength == node/rowLength || other%rowLength == node%rowLength
 	})
 }
 

@@ -31,7 +31,7 @@ func TestJoiningSendsFewAddresses(t *testing.T) {
 	for node := range nodes {
 		e.SetPeer(node, e.Addr())
 	}
-	for node, want := range map[int]int{1: 198, nodes - 1: 110, Supervisor: nodes} {
+	for node, want := range map[int]int{1: 198, nodes - 1: 111, Supervisor: nodes} {
 		if got := len(e.AddrsFor(node)); got != want {
 			t.Errorf("node %d is sent %d addresses, want %d", node, got, want)
 		}

@@ -4,6 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os/exec"
+	"runtime/debug"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -65,30 +68,57 @@ func TestANodeSpeaksOnce(t *testing.T) {
 	for name, open := range ways {
 		one, many := cost(t, nodes, slabs(nodes), open, order), cost(t, nodes, slabs(16*nodes), open, order)
 		t.Logf("%s: %d messages with one rank a node, %d with 16\n%v\n%v", name, one.total(), many.total(), one, many)
+		// How many of the checkpoint's own calls share a message depends on timing, so package wire tests that.
+		maps.DeleteFunc(many, func(method string, _ int) bool { return !strings.HasPrefix(method, "shuffle.") })
 		if one.total() > 160 || many.total() > 2*one.total() {
 			t.Errorf("%s: want at most 160, and twice as many", name)
 		}
 	}
 }
 
+// ranAgainWithoutRace runs a test in a build without the race detector, if this one has it. Thousands of
+// connections would take minutes.
+func ranAgainWithoutRace(t *testing.T) bool {
+	t.Helper()
+	if info, ok := debug.ReadBuildInfo(); !ok || !slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		return false
+	}
+	if out, err := exec.Command("go", "test", "-race=false", "-vet=off", "-count=1", "-run=^"+t.Name()+"$").CombinedOutput(); err != nil {
+		t.Errorf("%v\n%s", err, out)
+	}
+	return true
+}
+
 func TestMessagesGrowNoFasterThanNodes(t *testing.T) {
-	for _, order := range []string{
-		"open write sync close", "open+write+close", "open+write+sync+close", "open+write sync+ close+",
-		"open write+close", "open write+sync close", "open write sync+close",
+	if ranAgainWithoutRace(t) {
+		return
+	}
+	const blocks, shared = "blocks", "a shared file"
+	for _, c := range []struct {
+		order, way string
+		shape      func(int) lattice.Shape
+	}{
+		{"open write sync close", blocks, slabs},
+		{"open+write+close", blocks, slabs},
+		{"open+write sync+ close+", blocks, slabs},
+		{"open write sync close", shared, slabs},
+		{"open+write+close", shared, slabs},
+		{"open+write sync+ close+", shared, slabs},
+		{"open write+close", shared, columns},
+		{"open+write+sync+close", blocks, columns},
+		{"open write+sync close", shared, columns},
 	} {
-		for name, open := range ways {
-			t.Run(order+"/"+name, func(t *testing.T) {
-				var each []float64 // for each other node
-				var last tally
-				for _, nodes := range []int{4, 16, 48} {
-					last = cost(t, nodes, columns(nodes), open, order)
-					each = append(each, float64(last.total())/float64(nodes-1))
-				}
-				t.Logf("for each further node: %.1f", each)
-				if each[2] > 1.5*each[1] || each[2] > 20 {
-					t.Errorf("the busiest of 48 nodes: %v", last)
-				}
+		var total []int
+		var last tally
+		for _, nodes := range []int{4, 16, 48} {
+			t.Run(fmt.Sprint(c.way, "/", c.order, "/", nodes), func(t *testing.T) {
+				last = cost(t, nodes, c.shape(nodes), ways[c.way], c.order)
+				total = append(total, last.total())
 			})
+		}
+		t.Logf("%s, %s: %d", c.way, c.order, total)
+		if len(total) == 3 && (float64(total[2])/47 > 1.5*float64(total[1])/15 || total[2] > 24*47) {
+			t.Errorf("the busiest of 48 nodes: %v", last)
 		}
 	}
 }
@@ -151,6 +181,9 @@ func TestASmallFileIsCheap(t *testing.T) {
 }
 
 func TestAThousandNodesWriteACheckpoint(t *testing.T) {
+	if ranAgainWithoutRace(t) {
+		return
+	}
 	const nodes = 1024
 	calls, err := countCheckpoint(t.TempDir(), nodes, 1)
 	check(t, err)

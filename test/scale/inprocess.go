@@ -96,6 +96,7 @@ type oneLaunch struct{}
 func (oneLaunch) Pid(thread uint32) int       { return int(thread) }
 func (oneLaunch) Running(process.ID) bool     { return true }
 func (oneLaunch) Descriptors(int, string) int { return 0 }
+func (oneLaunch) MvOperands(uint32) []string  { return nil }
 func (oneLaunch) Describe(thread uint32) process.Caller {
 	return process.Caller{Line: []process.ID{{Host: 1, Pid: int(thread), Start: 2}, {Host: 1, Pid: 1, Start: 1}}}
 }
