@@ -99,6 +99,9 @@ func (f ticketed) WriteFrom(t door.Ticket, packed int64, pipe, n int) (done int,
 		return 0, unix.EBADF
 	}
 	defer h.admission.inUse.RUnlock()
+	if h.flags&unix.O_APPEND != 0 { // pieces go at their offsets, and an append may not
+		return 0, unix.EBADF
+	}
 	return f.fs.write(h, writeRequest{thread: binary.NativeEndian.Uint32(t[ticketThread:]), off: packed, n: n, pipe: pipe})
 }
 

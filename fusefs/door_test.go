@@ -49,6 +49,7 @@ func TestATicketGivesWhatItsDescriptorDoes(t *testing.T) {
 	check("read and write", ticket, true, true)
 	check("read only", open(unix.O_RDONLY).ticket(1), false, true)
 	check("write only", open(unix.O_WRONLY).ticket(1), true, false)
+	check("append only", open(unix.O_RDWR|unix.O_APPEND).ticket(1), false, true)
 	for _, at := range []int{0, 3, ticketToken, len(ticket) - 1} {
 		forged := ticket
 		forged[at] ^= 2

@@ -51,7 +51,7 @@ func (s stack) wantDoorUsed(t *testing.T, job *jobtest.Job) {
 }
 
 // releasedInterposer builds, for Open MPI, the source of the first release. Users keep it in their caches.
-func releasedInterposer(t *testing.T) string {
+func releasedInterposer(t testing.TB) string {
 	jobtest.Need(t, "tar", "mpicc.openmpi")
 	dir, err := os.MkdirTemp(scratch, "released-")
 	must(t, err)

@@ -100,7 +100,7 @@ func testInterposer(t *testing.T, s stack, job *jobtest.Job, seed int) {
 		}
 		for scene, want := range map[string]int{"pointers": 0, "ends": 0, "statuses": 0, "empty": 0, "addresses": 0, "several": 0, "irregular": 0,
 			"nonblocking": 0, "requests": 0, "split": 0, "alone": 0, "strided": 0,
-			"short_reads": 4 * 4, "mixed": 2 * 60, "deep": deep, "atomic": 4, "external32": 4} {
+			"short_reads": 4 * 4, "mixed": 2 * 60, "deep": deep, "unreachable": 4 * 2, "atomic": 4, "external32": 4} {
 			if served, left := calls(r, scene); left != want || served+left == 0 {
 				t.Errorf("%s: %d calls served and %d left to the library, want %d left", scene, served, left, want)
 			}

@@ -85,7 +85,7 @@ func (s stack) String() string {
 }
 
 // tool returns the command for one of the MPI's programs, such as mpicc.
-func (s stack) tool(t *testing.T, name string) string {
+func (s stack) tool(t testing.TB, name string) string {
 	t.Helper()
 	if s.prefix != "" {
 		return s.newerTool(t, name)
@@ -95,7 +95,7 @@ func (s stack) tool(t *testing.T, name string) string {
 }
 
 // env keeps the ranks on loopback and shared memory, and makes them nap while they wait.
-func (s stack) env(t *testing.T) []string {
+func (s stack) env(t testing.TB) []string {
 	env := append(jobtest.Env(), "XDG_CACHE_HOME="+scratch, "LEXFS_MPI_DEBUG=1", "LEXFS_MPI_DOOR="+s.door(),
 		"UCX_TLS=self,sm", "HWLOC_COMPONENTS=-gl,-opencl,-pci",
 		"OMPI_ALLOW_RUN_AS_ROOT=1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1", "OMPI_MCA_orte_tmpdir_base="+t.TempDir())
@@ -124,7 +124,7 @@ func (s stack) env(t *testing.T) []string {
 }
 
 // library builds the interposer as a user does.
-func (s stack) library(t *testing.T) string {
+func (s stack) library(t testing.TB) string {
 	t.Helper()
 	if s.released {
 		return once(t, "released interposer", func() string { return releasedInterposer(t) })
@@ -132,7 +132,7 @@ func (s stack) library(t *testing.T) string {
 	return interposerFor(t, s.tool(t, "mpicc"))
 }
 
-func interposerFor(t *testing.T, mpicc string) string {
+func interposerFor(t testing.TB, mpicc string) string {
 	t.Helper()
 	return once(t, "interposer "+mpicc, func() string {
 		cmd := jobtest.Command(t, "preload", "--mpicc", mpicc)
@@ -142,7 +142,7 @@ func interposerFor(t *testing.T, mpicc string) string {
 }
 
 // compile builds a C or Fortran program with this stack's MPI.
-func (s stack) compile(t *testing.T, source string, flags ...string) string {
+func (s stack) compile(t testing.TB, source string, flags ...string) string {
 	t.Helper()
 	if strings.HasSuffix(source, ".F90") {
 		jobtest.Need(t, "gfortran")
@@ -152,7 +152,7 @@ func (s stack) compile(t *testing.T, source string, flags ...string) string {
 }
 
 // command runs ranks copies of a program. Rank r works in dirs[r % len(dirs)].
-func (s stack) command(t *testing.T, ranks int, dirs []string, program ...string) *exec.Cmd {
+func (s stack) command(t testing.TB, ranks int, dirs []string, program ...string) *exec.Cmd {
 	t.Helper()
 	var args []string
 	for rank := range ranks {
@@ -164,17 +164,17 @@ func (s stack) command(t *testing.T, ranks int, dirs []string, program ...string
 }
 
 // try runs four ranks, which is what the clients are written for.
-func (s stack) try(t *testing.T, dirs []string, program ...string) jobtest.Result {
+func (s stack) try(t testing.TB, dirs []string, program ...string) jobtest.Result {
 	t.Helper()
 	return jobtest.Spawn(t, s.command(t, 4, dirs, program...)).Wait()
 }
 
-func (s stack) run(t *testing.T, dirs []string, program ...string) jobtest.Result {
+func (s stack) run(t testing.TB, dirs []string, program ...string) jobtest.Result {
 	t.Helper()
 	return succeed(t, s.try(t, dirs, program...))
 }
 
-func succeed(t *testing.T, r jobtest.Result) jobtest.Result {
+func succeed(t testing.TB, r jobtest.Result) jobtest.Result {
 	t.Helper()
 	if r.Code != 0 {
 		t.Fatalf("exit status %d\n%s", r.Code, r.Stdout)
@@ -182,7 +182,7 @@ func succeed(t *testing.T, r jobtest.Result) jobtest.Result {
 	return r
 }
 
-func compile(t *testing.T, cc, source string, flags ...string) string {
+func compile(t testing.TB, cc, source string, flags ...string) string {
 	t.Helper()
 	jobtest.Need(t, cc)
 	key := fmt.Sprint(cc, source, flags)
@@ -201,7 +201,7 @@ type product struct {
 
 var products sync.Map
 
-func once(t *testing.T, key string, build func() string) string {
+func once(t testing.TB, key string, build func() string) string {
 	t.Helper()
 	entry, _ := products.LoadOrStore(key, new(product))
 	p := entry.(*product)
@@ -214,7 +214,7 @@ func once(t *testing.T, key string, build func() string) string {
 }
 
 // withoutRaceDetector prepares the daemons of a job that moves gigabytes, or whose memory is measured.
-func withoutRaceDetector(t *testing.T) func(int, *exec.Cmd) {
+func withoutRaceDetector(t testing.TB) func(int, *exec.Cmd) {
 	return func(_ int, cmd *exec.Cmd) { cmd.Path = jobtest.PlainBinary(t) }
 }
 

@@ -34,7 +34,7 @@ const ownNetwork = `exec unshare --net sh -ec 'ip link add name one type veth pe
 for link in lo one two; do ip link set dev $link up; done; exec "$@"' sh`
 
 // newerTool has conda's compiler wrapper use the system's compiler, and link programs that find their own MPI.
-func (s stack) newerTool(t *testing.T, name string) string {
+func (s stack) newerTool(t testing.TB, name string) string {
 	t.Helper()
 	path := filepath.Join(s.prefix, "bin", name)
 	var text string
@@ -52,7 +52,7 @@ func (s stack) newerTool(t *testing.T, name string) string {
 }
 
 // script makes a shell script that lasts until all the tests have run.
-func script(t *testing.T, text string) string {
+func script(t testing.TB, text string) string {
 	t.Helper()
 	dir, err := os.MkdirTemp(scratch, "script-")
 	must(t, err)

@@ -146,6 +146,20 @@ static inline void move(uintptr_t address, char *packed, int64_t n, bool pack) {
   else memcpy((void *)address, packed, n);
 }
 
+static inline void move_each(uintptr_t address, int64_t step, char *packed, int64_t size, int64_t count, bool pack) {
+  for (; count > 0; count--, address += step, packed += size) move(address, packed, size, pack);
+}
+
+/* Given the size as a constant, the compiler moves a single number without a call. */
+static void move_runs(uintptr_t address, int64_t step, char *packed, int64_t size, int64_t count, bool pack) {
+  switch (size) {
+  case 4: move_each(address, step, packed, 4, count, pack); break;
+  case 8: move_each(address, step, packed, 8, count, pack); break;
+  case 16: move_each(address, step, packed, 16, count, pack); break;
+  default: move_each(address, step, packed, size, count, pack);
+  }
+}
+
 void shape_copy(const struct shape *s, uintptr_t base, int64_t skip, int64_t n, char *packed, bool pack) {
   base += s->at;
   if (s->kind == RUN) {
@@ -154,13 +168,16 @@ void shape_copy(const struct shape *s, uintptr_t base, int64_t skip, int64_t n, 
   }
   int64_t i = part_at(s, skip);
   skip -= s->kind == REPEAT ? i * s->parts->size : s->parts[i].before;
-  for (; n > 0; i++, skip = 0) {
+  for (; n > 0; skip = 0) {
     const struct shape *p = s->kind == REPEAT ? s->parts : &s->parts[i];
-    int64_t take = p->size - skip < n ? p->size - skip : n;
-    if (p->kind == RUN) move(base + i * s->step + p->at + skip, packed, take, pack);
-    else shape_copy(p, base + i * s->step, skip, take, packed, pack);
-    packed += take;
-    n -= take;
+    int64_t take = p->size - skip < n ? p->size - skip : n, count = 1;
+    uintptr_t origin = base + i * s->step;
+    if (p->kind != RUN) shape_copy(p, origin, skip, take, packed, pack);
+    else if (s->kind == REPEAT && take == p->size) move_runs(origin + p->at, s->step, packed, take, count = n / take, pack);
+    else move(origin + p->at + skip, packed, take, pack);
+    packed += count * take;
+    n -= count * take;
+    i += count;
   }
 }
 

@@ -30,7 +30,10 @@ static struct transfer parse(struct call *c) {
                            .result = (void *)rest[3]};
 }
 
-/* The library may know how to reach memory that the processor cannot, such as a GPU's. */
+/* The library may know how to reach memory that the processor cannot, such as a GPU's. Only memory that is to be
+ * packed needs this test. The rest goes straight to the kernel, which answers EFAULT. */
+static const char NOT_HOST_MEMORY[] = "the buffer is not in host memory";
+
 static bool addressable(uintptr_t address) {
   char byte;
   struct iovec to = {&byte, 1}, from = {(void *)address, 1};
@@ -49,7 +52,7 @@ static const char *describe(struct file *f, struct transfer *t) {
   if (t->count == 0) return NULL;
   t->memory = flatten(&t->arena, t->type, t->count);
   if (t->arena.failure) return t->arena.failure;
-  return t->memory.size == 0 || addressable(t->buffer + t->memory.at) ? NULL : "the buffer is not in host memory";
+  return t->memory.size == 0 || t->memory.kind == RUN || addressable(t->buffer + t->memory.at) ? NULL : NOT_HOST_MEMORY;
 }
 
 static const char *locate_locked(struct file *f, struct transfer *t, bool claim) {
@@ -107,13 +110,6 @@ static int move_scattered(struct file *f, struct transfer *t) {
   return cause;
 }
 
-static int move(struct file *f, struct transfer *t) {
-  if (t->memory.size == 0) return MPI_SUCCESS;
-  int cause = t->memory.kind == RUN ? move_packed(f, t, (char *)(t->buffer + t->memory.at), t->memory.size)
-                                    : move_scattered(f, t);
-  return cause ? file_error(f, t->how & WRITE ? "write" : "read", cause) : MPI_SUCCESS;
-}
-
 /* A caller such as HDF5 takes a short count to mean that the buffer's tail is unread, and zeroes it. That is
  * true only of plain memory. For any other the libraries differ in what they count and leave, so the library
  * must do that read again. */
@@ -124,6 +120,16 @@ static bool needs_library_count(const struct transfer *t) {
 /* The outcome of a transfer is one of these, or LEFT plus an error class. The largest wins among ranks. */
 enum { SERVED, LEFT };
 
+static int move(struct file *f, struct transfer *t) {
+  if (t->memory.size == 0) return SERVED;
+  int cause = t->memory.kind == RUN ? move_packed(f, t, (char *)(t->buffer + t->memory.at), t->memory.size)
+                                    : move_scattered(f, t);
+  if (cause && cause != EFAULT) return LEFT + file_error(f, t->how & WRITE ? "write" : "read", cause);
+  if (!cause && !needs_library_count(t)) return SERVED;
+  explain(f->path, cause ? NOT_HOST_MEMORY : "a read into scattered memory met the end of the file");
+  return LEFT;
+}
+
 /* Where the ranks act together they meet twice. Before, so that all of them serve the call or none does;
  * after, so that all learn of an error. The libraries' aggregators also order a collective call after every
  * rank's earlier calls and before its later ones. Programs rely on that, and the two meetings keep it. */
@@ -133,10 +139,8 @@ static int serve(struct file *f, struct transfer *t, bool together) {
   if (refusal) explain(f->path, refusal);
   if (together ? agree(&f->channel, refusal != NULL) : refusal != NULL) return LEFT;
 
-  int error = together && locate(f, t, true) ? MPI_ERR_IO : move(f, t);
+  int outcome = together && locate(f, t, true) ? LEFT + MPI_ERR_IO : move(f, t);
   if (t->how & WRITE) f->unsynced = true; /* even with nothing to write, so that a sync tells of the others' errors */
-  int outcome = error ? LEFT + error : needs_library_count(t) ? LEFT : SERVED;
-  if (outcome == LEFT) explain(f->path, "a read into scattered memory met the end of the file");
   if (together) outcome = agree(&f->channel, outcome);
   if (outcome == LEFT && t->memory.size > 0 && !(t->how & AT)) mpi.File_seek(f->handle, t->offset, MPI_SEEK_SET);
   return outcome;

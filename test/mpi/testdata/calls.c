@@ -1,5 +1,7 @@
 /* File pointers, statuses, error handlers, and calls that the interposer must leave to the library. Each
  * scene has a file of its name. usage: calls OUTSIDE_DIRECTORY */
+#include <sys/mman.h>
+
 #include "check.h"
 
 enum { N = 600, CREATE = MPI_MODE_RDWR | MPI_MODE_CREATE };
@@ -287,6 +289,15 @@ static void overlap(MPI_File f) {
   close_all(f);
 }
 
+/* Memory that the processor cannot reach stands in for a GPU's. This library cannot reach it either. */
+static void unreachable(MPI_File f) {
+  int *far = mmap(NULL, sizeof data, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  OK(MPI_File_write_at_all(f, rank * sizeof data, data, N, MPI_INT, &status));
+  OK(MPI_File_seek(f, rank * sizeof data, MPI_SEEK_SET));
+  NOTE("class %d", class_of(MPI_File_write(f, far, N, MPI_INT, &status)));
+  NOTE("class %d", class_of(MPI_File_read_at(f, rank * sizeof data, far, N, MPI_INT, &status)));
+}
+
 static void external32(MPI_File f) {
   OK(MPI_File_set_view(f, 4 * N * rank, MPI_INT, MPI_INT, "external32", MPI_INFO_NULL));
   observe(f, MPI_File_write_all(f, data, N, MPI_INT, &status));
@@ -361,6 +372,6 @@ int main(int argc, char **argv) {
   PLAY(pointers, 0), PLAY(nonblocking, 0), PLAY(ends, 1), PLAY(statuses, 0), PLAY(empty, 0), PLAY(addresses, 0);
   PLAY(mixed, 0), PLAY(deep, 0), PLAY(overlap, 1), PLAY(external32, 0), PLAY(atomic, 0);
   PLAY(requests, 0), PLAY(split, 0), PLAY(alone, 0), PLAY(strided, 0), PLAY(short_reads, 0);
-  PLAY(irregular, 0), PLAY(mistakes, 1), PLAY(several, 1);
+  PLAY(irregular, 0), PLAY(unreachable, 0), PLAY(mistakes, 1), PLAY(several, 1);
   return end();
 }
