@@ -245,17 +245,18 @@ static void addresses(MPI_File f) {
   observe(f, MPI_File_write(f, MPI_BOTTOM, 1, committed(scattered), &status));
 }
 
-/* The view takes many ioctls to send, and the memory several pieces to pack. */
+/* The view takes many ioctls to send, and the memory several pieces to pack. Its runs are long, since
+ * ROMIO alone makes a system call for each. */
 static void irregular(MPI_File f) {
-  enum { RUNS = 3000, SLOT = 768 };
+  enum { RUNS = 3000, SLOT = 768, KEPT = 251 };
   static int lengths[RUNS], places[RUNS], source[2 * RUNS * SLOT], back[2 * RUNS * SLOT];
   MPI_Datatype view, memory;
   int total = 0;
   srandom(rank);
   for (int i = 0; i < RUNS; i++) total += lengths[i] = 1 + random() % SLOT, places[i] = (i * ranks + rank) * SLOT;
-  for (int i = 0; i < total; i++) source[2 * i] = random();
+  for (int i = 0; i < total / KEPT * KEPT; i++) source[i + i / KEPT * KEPT] = random();
   MPI_Type_indexed(RUNS, lengths, places, MPI_INT, &view);
-  MPI_Type_vector(total, 1, 2, MPI_INT, &memory);
+  MPI_Type_vector(total / KEPT, KEPT, 2 * KEPT, MPI_INT, &memory);
   memory = committed(memory);
   OK(MPI_File_set_view(f, 0, MPI_INT, committed(view), "native", MPI_INFO_NULL));
   observe(f, MPI_File_write_at_all(f, 0, source, 1, memory, &status));
