@@ -16,6 +16,7 @@ import (
 	"os"
 	"os/exec"
 	"sync"
+	"time"
 
 	"github.com/fxamacker/cbor/v2"
 	"golang.org/x/sys/unix"
@@ -50,6 +51,11 @@ type reply struct {
 // maxMessage holds two paths, however they are escaped.
 const maxMessage = 64 << 10
 
+// startGrace is how long a daemon waits for another on its machine to start the holder.
+const startGrace = 10 * time.Second
+
+var errGone = errors.New("the namespace's holder has gone")
+
 // address is the holder's abstract socket. Nodes that are simulated under several host names may share a network.
 func address(run string) *net.UnixAddr {
 	return &net.UnixAddr{Net: "unixpacket", Name: fmt.Sprintf("@lexfs-namespace-%s-%08x", run, crc32.ChecksumIEEE([]byte(site.Hostname())))}
@@ -68,12 +74,22 @@ func Open(run string) (*Namespace, error) {
 	if _, err := exec.LookPath("nsenter"); err != nil {
 		return nil, errors.New("nsenter, from util-linux, is not on the PATH")
 	}
-	listener, err := net.ListenUnix("unixpacket", address(run))
-	if errors.Is(err, unix.EADDRINUSE) {
-		return Dial(run)
-	} else if err != nil {
-		return nil, err
+	for deadline := time.Now().Add(startGrace); ; time.Sleep(10 * time.Millisecond) {
+		listener, err := net.ListenUnix("unixpacket", address(run))
+		if err == nil {
+			return startHolder(listener, run)
+		} else if !errors.Is(err, unix.EADDRINUSE) {
+			return nil, err
+		}
+		// The daemon that has the address may not be listening yet, or may just have failed to start the holder.
+		n, err := Dial(run)
+		if early := errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, errGone); !early || time.Now().After(deadline) {
+			return n, err
+		}
 	}
+}
+
+func startHolder(listener *net.UnixListener, run string) (*Namespace, error) {
 	socket, err := listener.File()
 	_ = listener.Close() // the holder listens on the copy
 	if err != nil {
@@ -138,12 +154,12 @@ func (n *Namespace) call(req request) (rep reply, fds []int, err error) {
 	defer n.mu.Unlock()
 	text, _ := cbor.Marshal(req) // plain data cannot fail
 	if _, err := n.conn.Write(text); err != nil {
-		return rep, nil, fmt.Errorf("the namespace's holder has gone: %w", err)
+		return rep, nil, fmt.Errorf("%w: %w", errGone, err)
 	}
 	text, rights := make([]byte, maxMessage), make([]byte, unix.CmsgSpace(4))
 	length, rightsLength, _, _, err := n.conn.ReadMsgUnix(text, rights)
 	if err != nil || length == 0 {
-		return rep, nil, fmt.Errorf("the namespace's holder has gone: %w", cmp.Or(err, io.EOF))
+		return rep, nil, fmt.Errorf("%w: %w", errGone, cmp.Or(err, io.EOF))
 	}
 	if messages, _ := unix.ParseSocketControlMessage(rights[:rightsLength]); len(messages) > 0 {
 		fds, _ = unix.ParseUnixRights(&messages[0]) // Mount notices if there is none
