@@ -10,7 +10,7 @@ import (
 
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/mounts"
-	"github.com/lexfs/lexfs/internal/report"
+	"github.com/lexfs/lexfs/internal/printable"
 	"github.com/lexfs/lexfs/internal/size"
 	"github.com/lexfs/lexfs/internal/state"
 )
@@ -57,10 +57,10 @@ func describeSweep(s state.Sweep, dryRun bool) string {
 	}
 	var b strings.Builder
 	for _, name := range s.Removed {
-		fmt.Fprintf(&b, "%s %s\n", removed, report.Printable(name))
+		fmt.Fprintf(&b, "%s %s\n", removed, printable.Name(name))
 	}
 	for _, k := range s.Kept {
-		fmt.Fprintf(&b, "kept %s: %s\n", report.Printable(k.Path), report.Printable(k.Reason))
+		fmt.Fprintf(&b, "kept %s: %s\n", printable.Name(k.Path), printable.Name(k.Reason))
 	}
 	switch {
 	case s.Freed > 0:

@@ -13,6 +13,7 @@ import (
 	"github.com/lexfs/lexfs/internal/doctor"
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/mounts"
+	"github.com/lexfs/lexfs/internal/printable"
 )
 
 func init() { commands = append(commands, newDoctor) }
@@ -70,9 +71,9 @@ func examine(cmd *cobra.Command, o doctor.Options, asJSON bool) error {
 		if asJSON {
 			return
 		}
-		fmt.Fprintf(cmd.OutOrStdout(), "%-8s %s: %s\n", f.Level, f.Check, f.Found)
+		fmt.Fprintf(cmd.OutOrStdout(), "%-8s %s: %s\n", f.Level, f.Check, printable.Line(f.Found))
 		if f.Advice != "" {
-			fmt.Fprintf(cmd.OutOrStdout(), "%-8s %s.\n", "", f.Advice)
+			fmt.Fprintf(cmd.OutOrStdout(), "%-8s %s.\n", "", printable.Line(f.Advice))
 		}
 	})
 	if asJSON {

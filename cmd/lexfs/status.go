@@ -13,6 +13,7 @@ import (
 
 	"github.com/lexfs/lexfs/internal/daemon"
 	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/printable"
 	"github.com/lexfs/lexfs/internal/report"
 )
 
@@ -73,7 +74,7 @@ func (f statusFlags) print(cmd *cobra.Command, now, before []report.Node) error 
 	out := cmd.OutOrStdout()
 	switch {
 	case f.json && f.watch:
-		return json.NewEncoder(out).Encode(report.Sum(now))
+		return json.NewEncoder(printable.JSON(out)).Encode(report.Sum(now))
 	case f.json:
 		return printJSON(cmd, report.Sum(now))
 	}

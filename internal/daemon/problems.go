@@ -9,6 +9,7 @@ import (
 
 	"github.com/lexfs/lexfs/internal/checkpoint/partial"
 	"github.com/lexfs/lexfs/internal/exit"
+	"github.com/lexfs/lexfs/internal/printable"
 	"github.com/lexfs/lexfs/internal/report"
 	"github.com/lexfs/lexfs/internal/state"
 	"github.com/lexfs/lexfs/shuffle"
@@ -76,9 +77,9 @@ func (v *problems) String() string {
 	}
 	for _, f := range v.Failures {
 		if f.Path != "" {
-			fmt.Fprintf(&b, "\n  %s: %s (node %d)", report.Printable(f.Path), report.Printable(f.Cause), f.Node)
+			fmt.Fprintf(&b, "\n  %s: %s (node %d)", printable.Name(f.Path), printable.Name(f.Cause), f.Node)
 		} else if !v.explained(f.Cause) {
-			fmt.Fprintf(&b, "\n  node %d: %s", f.Node, report.Printable(f.Cause))
+			fmt.Fprintf(&b, "\n  node %d: %s", f.Node, printable.Name(f.Cause))
 		}
 	}
 	if v.More {

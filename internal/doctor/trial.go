@@ -107,7 +107,7 @@ func runJob(ctx context.Context, plan mountctl.Plan, alone bool, script string, 
 		err = cmp.Or(lost, failed)
 	}
 	if err != nil {
-		return errors.New(complaints(log.String() + scriptLog.String() + strings.TrimSuffix(err.Error(), "; its messages are above")))
+		return errors.New(complaints(log.String() + scriptLog.String() + strings.TrimSuffix(err.Error(), "; any messages of its own are above")))
 	}
 	return nil
 }

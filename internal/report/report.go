@@ -5,10 +5,7 @@ package report
 import (
 	"cmp"
 	"slices"
-	"strconv"
-	"strings"
 	"time"
-	"unicode/utf8"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/home"
 	"github.com/lexfs/lexfs/internal/wire"
@@ -146,12 +143,4 @@ func (f *File) span() time.Duration {
 		return 0
 	}
 	return f.Last.Sub(f.First)
-}
-
-// Printable quotes a user's text if it could break a line or drive the terminal.
-func Printable(text string) string {
-	if !utf8.ValidString(text) || strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsPrint(r) }) {
-		return strconv.Quote(text)
-	}
-	return text
 }

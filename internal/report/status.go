@@ -7,6 +7,7 @@ import (
 	"text/tabwriter"
 	"time"
 
+	"github.com/lexfs/lexfs/internal/printable"
 	"github.com/lexfs/lexfs/internal/size"
 )
 
@@ -18,7 +19,7 @@ const statusFiles = 10
 func Status(w io.Writer, now, before []Node) {
 	job := Sum(now)
 	fmt.Fprintf(w, "job %s: %d of %d nodes up, memory %s of %s\n\n",
-		Printable(job.Job), len(job.Peers), job.Nodes, size.Format(job.MemoryUsed), size.Format(job.Memory))
+		printable.Name(job.Job), len(job.Peers), job.Nodes, size.Format(job.MemoryUsed), size.Format(job.Memory))
 	peerTable(w, job, before)
 	fmt.Fprintf(w, "\nwrites: %s\nreads:  %s\ntime:   %s\n", writes(job.Total), reads(job.Total), stages(job.Total))
 
@@ -30,7 +31,7 @@ func Status(w io.Writer, now, before []Node) {
 	files := append(slices.DeleteFunc(slices.Clone(job.Files), File.small), slices.DeleteFunc(job.Files, func(f File) bool { return !f.small() })...)
 	for _, f := range files[:min(len(files), statusFiles)] {
 		if f.WritesIn+f.Reads == 0 {
-			fmt.Fprintf(w, "%s: not yet read or written\n", Printable(f.Path))
+			fmt.Fprintf(w, "%s: not yet read or written\n", printable.Name(f.Path))
 		} else {
 			fmt.Fprintln(w, f.line())
 		}
@@ -40,14 +41,14 @@ func Status(w io.Writer, now, before []Node) {
 	}
 	for _, n := range job.Peers {
 		for _, p := range n.Unfinished {
-			fmt.Fprintf(w, "%s is not yet published: %s\n", Printable(p.File), Printable(p.Waiting))
+			fmt.Fprintf(w, "%s is not yet published: %s\n", printable.Name(p.File), printable.Name(p.Waiting))
 		}
 		for _, warning := range n.Warnings {
-			fmt.Fprintf(w, "warning on node %d: %s\n", n.Node, Printable(warning))
+			fmt.Fprintf(w, "warning on node %d: %s\n", n.Node, printable.Name(warning))
 		}
 	}
 	for _, f := range job.Failures {
-		fmt.Fprintf(w, "FAILED %s on node %d: %s\n", Printable(f.Path), f.Node, Printable(f.Cause))
+		fmt.Fprintf(w, "FAILED %s on node %d: %s\n", printable.Name(f.Path), f.Node, printable.Name(f.Cause))
 	}
 }
 
@@ -61,7 +62,7 @@ func peerTable(w io.Writer, job Job, before []Node) {
 	for _, n := range job.Peers {
 		then := earlier[n.Node]
 		elapsed, a, b := n.Uptime-then.Uptime, then.Shuffle.Total, n.Shuffle.Total
-		fmt.Fprintf(table, "%d\t%s\t%s\t%s\t%d\t%s\t%s\t%s\t%s\n", n.Node, Printable(n.Host), Printable(n.Addr),
+		fmt.Fprintf(table, "%d\t%s\t%s\t%s\t%d\t%s\t%s\t%s\t%s\n", n.Node, printable.Name(n.Host), printable.Name(n.Addr),
 			n.Uptime.Round(time.Second), n.Shuffle.OpenFiles, size.Format(n.Shuffle.MemoryUsed),
 			rate(b.BytesIn-a.BytesIn, elapsed), rate(b.BytesOut-a.BytesOut, elapsed), rate(b.BytesRead-a.BytesRead, elapsed))
 	}

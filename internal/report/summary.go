@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/lexfs/lexfs/internal/printable"
 	"github.com/lexfs/lexfs/internal/size"
 )
 
@@ -36,7 +37,7 @@ func Summary(w io.Writer, nodes []Node) {
 		if len(helped) > 1 {
 			others = fmt.Sprintf(" and %d more", len(helped)-1)
 		}
-		fmt.Fprintf(w, "lexfs: advice for %s%s: %s\n", Printable(helped[0].Path), others, r.advice(helped[0]))
+		fmt.Fprintf(w, "lexfs: advice for %s%s: %s\n", printable.Name(helped[0].Path), others, r.advice(helped[0]))
 	}
 }
 
@@ -50,7 +51,7 @@ func (f *File) line() string {
 	if f.Reads > 0 {
 		parts = append(parts, fmt.Sprintf("read %s: %s", size.Format(f.BytesRead), reads(f.Counters)))
 	}
-	return fmt.Sprintf("%s: %s; %s over %s", Printable(f.Path), strings.Join(parts, "; "),
+	return fmt.Sprintf("%s: %s; %s over %s", printable.Name(f.Path), strings.Join(parts, "; "),
 		rate(f.BytesIn+f.BytesRead, f.span()), seconds(f.span()))
 }
 

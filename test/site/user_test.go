@@ -75,6 +75,34 @@ if mounted; then exit 9; fi`)
 	}
 }
 
+func TestNamesCannotDriveTheTerminal(t *testing.T) {
+	t.Parallel()
+	h := newHome(t)
+	write(t, filepath.Join(h.dir, "rules.toml"), []byte(`[[array]]
+blocks = "b{step}.{rank}"
+file = "c{step}.lat"
+global = [4]
+grid = [2]
+element = 1
+order = "c"
+rank_order = "c"
+`), 0o644)
+	log := h.succeed(t, "", `export N="$(printf 'a\033[2J\302\233\nforged')"
+mkdir -m 555 "out/$N"
+lexfs doctor "out/$N" --namespace never || :
+lexfs run "out/$N" -- true || :
+chmod 755 "out/$N"
+lexfs run "out/$N" -- true
+lexfs run out --rules rules.toml -- sh -c 'for r in 0 1; do printf a >"out/b$N.$r"; done; printf abc >"out/b$N.0"
+lexfs status out
+lexfs status out --watch --json | head -1' || :
+lexfs clean out`)
+	mentions(t, log, "lexfs: warning: nothing came", "lexfs: error: ", `"ca\x1b[2J\u009b\nforged.lat"`, "failure  mount point")
+	if strings.ContainsAny(log, "\x1b\u009b") || strings.Contains(log, "\nforged") {
+		t.Errorf("a name came out raw: %q", log)
+	}
+}
+
 func TestDoctor(t *testing.T) {
 	t.Parallel()
 	h := newHome(t)
