@@ -38,7 +38,7 @@ func New(dir string, args []string, env ...string) *exec.Cmd {
 }
 
 // Run runs a command to its end and returns its status as a shell would. It calls before ahead of each
-// signal that it passes on. If stop is closed, it ends the command and all that the command has started, and
+// signal that it sends. If stop is closed, it ends the command and all that the command has started, and
 // the status is that of lost data.
 func Run(cmd *exec.Cmd, log zerolog.Logger, before func(), stop <-chan struct{}) (int, error) {
 	signals := make(chan os.Signal, 8)
@@ -57,6 +57,7 @@ func Run(cmd *exec.Cmd, log zerolog.Logger, before func(), stop <-chan struct{})
 			before()
 			forward(cmd.Process, sig, log)
 		case <-stop:
+			before()
 			endTree(cmd.Process.Pid)
 			return exit.Data, nil
 		case err := <-ended:
