@@ -14,6 +14,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -67,6 +68,7 @@ type Job struct {
 	undo       []func()
 	top        *backing.Dir
 	daemons    *daemon.Supervisor
+	stopOnce   func() ([]report.Node, error)
 
 	signalled, succeeded bool // what happened to the last command
 }
@@ -75,6 +77,7 @@ type Job struct {
 func Start(ctx context.Context, p Plan) (*Job, error) {
 	command.SurvivePipes()
 	j := &Job{plan: p, run: strings.ToLower(rand.Text()[:8])}
+	j.stopOnce = sync.OnceValues(j.stop)
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
 	err := j.completePlan()
@@ -218,8 +221,10 @@ func (j *Job) Sync() error { return j.daemons.Sync() }
 func (j *Job) Status() []report.Node { return j.daemons.Status() }
 
 // Stop stores the job's data, unmounts, and returns the last snapshot of every daemon that lived to the end.
-// The error is nil only if everything written is stored.
-func (j *Job) Stop() ([]report.Node, error) {
+// The error is nil only if everything written is stored. Later calls return the same.
+func (j *Job) Stop() ([]report.Node, error) { return j.stopOnce() }
+
+func (j *Job) stop() ([]report.Node, error) {
 	nodes, dead, err := j.daemons.Stop(j.succeeded, j.signalled)
 	j.reap(dead)
 	j.clearUp()

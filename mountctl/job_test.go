@@ -30,8 +30,9 @@ func TestAProgramMountsWithTheInstalledCommand(t *testing.T) {
 	failed := job.Command([]string{"sh", "-c", "echo one >$LEXFS_DIR/0/log; echo two >>$LEXFS_DIR/1/log"}).Run()
 	synced := job.Sync()
 	_, lost := job.Stop()
+	_, again := job.Stop() // as a deferred call would
 	text, err := os.ReadFile(filepath.Join(backing, "log"))
-	jobtest.Must(t, failed, synced, lost, err)
+	jobtest.Must(t, failed, synced, lost, again, err)
 	if string(text) != "one\ntwo\n" || slices.ContainsFunc(job.Mounts, jobtest.Mounted) {
 		t.Errorf("the file holds %q, or one of %v is still mounted", text, job.Mounts)
 	}
