@@ -1,6 +1,7 @@
 package fusefs
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log"
@@ -106,6 +107,11 @@ func Mount(c Config) (*Server, error) {
 		defer close(s.done)
 		server.Serve()
 	}()
+	if c.Namespace != nil {
+		if err := c.Namespace.Refresh(fs.Mountpoint); err != nil {
+			return nil, exit.Errorf(exit.Unable, "cannot mount at %s: %w", c.Mountpoint, cmp.Or(s.Detach(), err))
+		}
+	}
 	return s, nil
 }
 

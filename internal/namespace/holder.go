@@ -75,6 +75,8 @@ func perform(req request) (device int, err error) {
 		return -1, os.NewSyscallError("mount", unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""))
 	case opUnmount:
 		return -1, os.NewSyscallError("umount", unix.Unmount(req.Dir, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW))
+	case opStat:
+		return -1, os.NewSyscallError("stat", unix.Stat(req.Dir, new(unix.Stat_t)))
 	case opBind:
 		return -1, os.NewSyscallError("mount", unix.Mount(req.Source, req.Dir, "", unix.MS_BIND, ""))
 	case opMount:

@@ -40,6 +40,7 @@ const (
 	opMount   = "mount"
 	opUnmount = "unmount"
 	opBind    = "bind"
+	opStat    = "stat"
 )
 
 type reply struct {
@@ -180,6 +181,13 @@ func (n *Namespace) Mount(dir string, maxRead int) (fd int, err error) {
 		return -1, cmp.Or(err, errors.New("no descriptor came from the namespace's holder"))
 	}
 	return fds[0], nil
+}
+
+// Refresh has the kernel ask for the attributes of the mount at dir, which must be being served. Until then it
+// takes the top directory for root's, and lets nothing be created there, since the namespace has no such user.
+func (n *Namespace) Refresh(dir string) error {
+	_, _, err := n.call(request{Op: opStat, Dir: dir})
+	return err
 }
 
 // Detach takes the mount at dir out of the namespace.
