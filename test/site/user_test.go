@@ -46,10 +46,10 @@ func TestOrdinaryUser(t *testing.T) {
 	data := seed(t, h.dir, 9<<20)
 	r := h.shell(t, "", `
 lexfs doctor out
-lexfs run out -- sh -c 'cp input out/one && lexfs sync out && grep lexfs /proc/self/mounts'
+lexfs run out -- sh -c 'cp input out/one && lexfs sync out && grep "$PWD/out " /proc/self/mounts'
 lexfs run out --local-nodes 2 -- sh -c 'cp input $LEXFS_DIR/0/two && cmp input $LEXFS_DIR/1/two'
 
-mounted() { grep -q "$PWD/out" /proc/self/mounts; }
+mounted() { grep -q "$PWD/out " /proc/self/mounts; }
 lexfs mount out out & daemon=$!
 until mounted; do sleep 0.05; done
 cp input out/three
