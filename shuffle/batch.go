@@ -69,7 +69,7 @@ func (o *outbox) add(t *transfer.Transfer, v *layout.View, packed int64, p []byt
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if !h.blocks && !o.claimed(packed, int64(len(p))) || transfer.Fit(v, packed, len(p)) < len(p) {
+	if !h.blocks && !o.claimed(packed, int64(len(p))) || t.Fit(v, packed, len(p)) < len(p) {
 		return false
 	}
 	fragments, strides := t.Cut(v, packed, len(p)), 0

@@ -6,7 +6,6 @@ import (
 	"github.com/lexfs/lexfs/internal/parallel"
 	"github.com/lexfs/lexfs/layout"
 	"github.com/lexfs/lexfs/shuffle/internal/proto"
-	"github.com/lexfs/lexfs/shuffle/internal/transfer"
 )
 
 // A handle whose small writes follow a pattern claims the bytes that it expects to write next. Their
@@ -138,7 +137,7 @@ func (h *Handle) requestClaim(c *claim) (granted bool) {
 	defer f.gate.RUnlock()
 	t := h.newTransfer()
 	defer t.Done()
-	if n := int(c.to - c.from); transfer.Fit(c.view, c.from, n) == n {
+	if n := int(c.to - c.from); t.Fit(c.view, c.from, n) == n {
 		c.owners, granted = t.Claim(c.serial, t.Cut(c.view, c.from, n))
 	}
 	return granted

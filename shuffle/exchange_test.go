@@ -119,6 +119,19 @@ func TestTinyRunsFitInMessages(t *testing.T) {
 	j.expectStored("f", want)
 }
 
+// One stride of a view becomes a fragment for each extent that it touches.
+func TestAColumnOfManyExtentsFitsInMessages(t *testing.T) {
+	const rows, extent = 40_000, layout.MinExtent
+	j := start(t, setup{nodes: 1, memory: 16 * extent, extent: extent})
+	h, want := j.open(0, "f", os.O_RDWR|os.O_CREATE), make([]byte, rows)
+	want[rows-1] = 1
+	j.write(h, (rows-1)*extent, want[rows-1:])
+	got := noise(1, rows)
+	n, err := h.Read(must(layout.Repeat(must(layout.Run(0, 1)), rows, extent)), 0, got)
+	j.check(errors.Join(err, differ(got[:n], want)))
+	j.release(h)
+}
+
 func TestSmallFilesDoNotCostAnExtentEach(t *testing.T) {
 	j := start(t, setup{nodes: 2, memory: 16 << 20, extent: 4 << 20})
 	var handles []*Handle

@@ -19,7 +19,7 @@ const maxPiped = 6
 
 // cutForPipe returns the fragments of n packed bytes, or nil if they are better moved through memory.
 func cutForPipe(t *transfer.Transfer, v *layout.View, packed int64, n int) []layout.Fragment {
-	if transfer.Fit(v, packed, n) < n {
+	if t.Fit(v, packed, n) < n {
 		return nil
 	}
 	if fragments := t.Cut(v, packed, n); len(fragments) <= maxPiped {

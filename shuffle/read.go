@@ -13,7 +13,6 @@ import (
 	"github.com/lexfs/lexfs/layout"
 	"github.com/lexfs/lexfs/shuffle/internal/meter"
 	"github.com/lexfs/lexfs/shuffle/internal/proto"
-	"github.com/lexfs/lexfs/shuffle/internal/transfer"
 )
 
 // smallFile is the size up to which each node reads a file that nobody is writing by itself.
@@ -81,7 +80,7 @@ func (h *Handle) fetch(v *layout.View, packed int64, p []byte, flags proto.Flags
 	for {
 		n, end := f.within(v, packed, len(p)), int64(0)
 		for at := 0; at < n; {
-			chunk := transfer.Fit(v, packed+int64(at), n-at)
+			chunk := t.Fit(v, packed+int64(at), n-at)
 			furthest, err := t.Read(flags, t.Cut(v, packed+int64(at), chunk), p[at:])
 			if err != nil {
 				return 0, err

@@ -42,7 +42,7 @@ func (h *Handle) writeNow(t *transfer.Transfer, v *layout.View, packed int64, p 
 	f := h.file
 	h.out.deliver()
 	for len(p) > 0 {
-		n := transfer.Fit(v, packed, len(p))
+		n := t.Fit(v, packed, len(p))
 		fragments := t.Cut(v, packed, n)
 		if err := t.Write(0, fragments, p); err != nil {
 			return err

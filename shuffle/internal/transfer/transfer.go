@@ -41,13 +41,16 @@ func (t *Transfer) Done() {
 	transfers.Put(t)
 }
 
-// Fit returns how many of n packed bytes one message can carry.
-func Fit(v *layout.View, packed int64, n int) int {
+// Fit returns how many of n packed bytes one message can carry. A stride counts again for each extent at
+// which it is cut.
+func (t *Transfer) Fit(v *layout.View, packed int64, n int) int {
 	n = min(n, proto.MaxPayload)
 	size := int(min(v.ShortestRun(), proto.MaxPayload)) * proto.MaxStrides
 	for size < n {
-		strides := 0
-		v.Walk(packed, int64(min(2*size, n)), func(layout.Stride) { strides++ })
+		strides := int64(0)
+		v.Walk(packed, int64(min(2*size, n)), func(s layout.Stride) {
+			strides += min(1+(s.End()-1)/t.route.extent-s.Off/t.route.extent, s.Count)
+		})
 		if strides > proto.MaxStrides {
 			break
 		}
