@@ -36,6 +36,19 @@ func TestMvMovesACheckpointAsItsFile(t *testing.T) {
 	}
 }
 
+func TestAPlaceholderOfDigitsTellsAFileFromItsBlocks(t *testing.T) {
+	rule := small()
+	rule.Naming = "pickup.{step:d}.{rank:03}.data"
+	j := job{startWith(t, strings.Replace(rule.Text(), "g/{step}.lat", "pickup.{step}.data", 1), jobtest.Options{}), t, rule}
+	j.shell(`
+		for rank in 0 1 2 3; do cp 1.$rank $A/pickup.0072.00$rank.data; done
+		cmp 1.2 $B/pickup.0072.002.data
+		cp 2.0 $A/pickup.ckptA.000.data`)
+	wantFile(t, j.at(1, "pickup.0072.data"), nil, rule.Payload(1), rule.Element)
+	j.Stop()
+	wantListing(t, j.Backing, "pickup.0072.data", "pickup.0072.data.json", "pickup.ckptA.000.data")
+}
+
 func TestDuCountsTheBytesOnceAndArchiversStillFindThem(t *testing.T) {
 	j := start(t, model.Plain(1024, []int{256}, 4), jobtest.Options{})
 	j.write("x", 1, 0, 1, 2, 3)
