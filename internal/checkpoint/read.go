@@ -198,6 +198,8 @@ func (r *reader) findOnce(request home.LookRequest) (err error) {
 	case real:
 		r.real = true
 		return r.use(b.path, 0)
+	case r.found.Foreign:
+		return fmt.Errorf("another launch left %s unfinished, and there is no older dump to restart from: %w", b.name.File, unix.ENODATA)
 	}
 	return unix.ENOENT
 }

@@ -180,13 +180,16 @@ func (s *storage) ReadHeader(name string) (h home.Header, err error) {
 
 // WriteHeader also puts the file's time back, by which lexfs check --latest goes.
 func (s *storage) WriteHeader(name string, h home.Header) error {
-	return ifPresent(s.withFile(name, unix.O_WRONLY, func(file *shuffle.Handle) error {
-		err := errors.Join(file.Write(layout.Identity, 0, h.Bytes), file.Flush(), file.Sync())
-		if err == nil && h.Mtime != (unix.Timespec{}) {
-			_ = file.Inode().SetTimes(unix.Timespec{Nsec: unix.UTIME_OMIT}, h.Mtime) // only its owner may
-		}
-		return err
-	}))
+	// A node that has stopped takes only the writes of checkpoints.
+	file, err := s.Node.Open(name, unix.O_WRONLY, 0, shuffle.OpenOptions{Blocks: h.Last})
+	if err != nil {
+		return ifPresent(err)
+	}
+	err = errors.Join(file.Write(layout.Identity, 0, h.Bytes), file.Flush(), file.Sync())
+	if err == nil && h.Mtime != (unix.Timespec{}) {
+		_ = file.Inode().SetTimes(unix.Timespec{Nsec: unix.UTIME_OMIT}, h.Mtime) // only its owner may
+	}
+	return ifPresent(errors.Join(err, file.Release()))
 }
 
 // MarkUnfinished gives the file a description of all that it should hold.

@@ -157,6 +157,23 @@ func TestAnEmptyBlockCountsAsADump(t *testing.T) {
 	j.wantPublished("first", 1)
 }
 
+// A rank that forgets to close its block opens the next while the last is still open.
+func TestABlockThatIsEmptiedWhileOpenIsNotCompletedByTheNextDump(t *testing.T) {
+	j := start(t, small(), jobtest.Options{})
+	j.write("x", 1, 0, 1, 2, 3)
+	j.write("x", 2, 1, 2, 3)
+	forgotten := j.open(j.path("x", 0), replace)
+	j.writeAt(forgotten, j.block(2, 0), 0)
+	f := j.open(j.path("x", 0), replace)
+	must(t, forgotten.Close())
+	j.writeAt(f, j.block(3, 0), 0)
+	must(t, f.Close())
+	j.wantPublished("x", 1)
+	j.write("x", 3, 1, 2, 3)
+	j.wantFailure("no telling which dump")
+	j.wantPublished("x", 3)
+}
+
 func TestSyncFailsWhileNobodyIsFinishingACheckpoint(t *testing.T) {
 	j := start(t, small(), jobtest.Options{})
 	wantSync := func(code int, text string) {
@@ -202,6 +219,24 @@ func TestARestartChecksTheSum(t *testing.T) {
 func TestAKilledRanksBlockIsNotPublished(t *testing.T) {
 	j := start(t, small(), jobtest.Options{})
 	j.write("x", 1, 0, 1, 2)
+	j.writeAndBeKilled()
+	j.wantFailure("rank 3")
+	wantAbsent(t, j.final("x"))
+}
+
+func TestAnotherWritersCloseDoesNotStandInForAKilledOne(t *testing.T) {
+	j := start(t, small(), jobtest.Options{})
+	j.write("x", 1, 0, 1, 2)
+	other := j.open(j.path("x", 3), replace)
+	j.writeAndBeKilled()
+	must(t, other.Close())
+	j.wantFailure("killed before closing: rank 3")
+	wantAbsent(t, j.final("x"))
+}
+
+// writeAndBeKilled has a process write all of rank 3's block and never close it.
+func (j job) writeAndBeKilled() {
+	t := j.t
 	in, feed, err := os.Pipe()
 	must(t, err)
 	defer feed.Close()
@@ -217,8 +252,6 @@ func TestAKilledRanksBlockIsNotPublished(t *testing.T) {
 	})
 	rank.Signal(syscall.SIGKILL)
 	rank.Wait()
-	j.wantFailure("rank 3")
-	wantAbsent(t, j.final("x"))
 }
 
 // Whenever the daemons are killed, the final name holds one whole dump, and any description is that dump's.
@@ -303,14 +336,21 @@ func TestABlockOpenAtTerminationIsStoredButNotPublished(t *testing.T) {
 	j := start(t, model.Plain(8, []int{100}, 2), jobtest.Options{})
 	j.write("x", 1, 0)
 	j.writeAt(j.open(j.path("x", 1), os.O_CREATE|os.O_WRONLY), j.block(1, 1), 0)
-	for _, d := range j.Daemons {
-		d.Signal(syscall.SIGTERM)
-	}
-	j.Wait()
+	j.terminate()
 	j.wantFailure("still open: rank 1")
 	wantAbsent(t, j.final("x"))
 	kept, _ := filepath.Glob(filepath.Join(j.Backing, ".lexfs-part.*"))
 	wantBytes(t, strings.Join(kept, " "), j.rule.Payload(1))
+}
+
+// Fortran opens without O_TRUNC, so the home has heard of no byte of this dump.
+func TestADumpThatNoRankHasClosedAtTerminationFailsTheJob(t *testing.T) {
+	j := start(t, model.Plain(8, []int{100}, 2), jobtest.Options{})
+	for rank := range 2 {
+		j.writeAt(j.open(j.path("x", rank), os.O_CREATE|os.O_WRONLY), j.block(1, rank), 0)
+	}
+	j.terminate()
+	j.wantFailure("still open: ranks 0", "Its bytes are kept in")
 }
 
 func TestAnOlderCheckpointGoesOnlyAfterTheNewerIsPublished(t *testing.T) {
@@ -340,6 +380,20 @@ func TestAnOlderCheckpointGoesOnlyAfterTheNewerIsPublished(t *testing.T) {
 			j.wantPublished("2", 2)
 		})
 	}
+}
+
+func TestADumpThatCannotBeginKeepsTheOlderCheckpoint(t *testing.T) {
+	j := start(t, small(), jobtest.Options{})
+	j.write("1", 1, 0, 1, 2, 3)
+	must(t, os.Mkdir(j.final("2")+".json", 0o755)) // which is in the way of the description
+	for rank := range 4 {
+		if os.WriteFile(j.path("2", rank), j.block(2, rank), 0o644) == nil {
+			t.Fatal("the dump began")
+		}
+	}
+	j.remove("1", 0, 1, 2, 3)
+	j.wantFailure("1.lat was kept although it was deleted")
+	j.wantPublished("1", 1)
 }
 
 func TestACrashAfterADeleteLeavesACheckpoint(t *testing.T) {

@@ -41,6 +41,13 @@ func (j job) crash() {
 	j.Wait()
 }
 
+func (j job) terminate() {
+	for _, d := range j.Daemons {
+		d.Signal(syscall.SIGTERM)
+	}
+	j.Wait()
+}
+
 func TestAHeaderThatRacesWithPublishingIsKept(t *testing.T) {
 	j := start(t, withHeader(model.Plain(576, []int{16, 16, 16}, 2, 1, 1)), jobtest.Options{})
 	first, last := j.block(1, 0), j.block(1, 1)
@@ -102,4 +109,17 @@ func TestAHeaderGoesWithItsDump(t *testing.T) {
 	if strings.TrimSpace(r.Stdout) != j.final("both") {
 		t.Errorf("the latest is %q: %s", r.Stdout, r.Stderr)
 	}
+}
+
+// Whoever opens the final name is shown the newest header, which is not the published dump's.
+func TestAHeaderThatIsOpenAtTerminationIsPutBack(t *testing.T) {
+	j := start(t, withHeader(small()), jobtest.Options{})
+	j.writeHeader("x", header(1))
+	j.write("x", 1, 0, 1, 2, 3)
+	j.writeHeader("x", header(2))
+	j.write("x", 2, 0)
+	j.open(j.at(0, "x.lat"), os.O_RDWR)
+	j.terminate()
+	j.wantFailure("missing: ranks 1")
+	j.wantHeader("x", header(1), 1)
 }

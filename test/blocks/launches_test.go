@@ -184,3 +184,20 @@ func TestANewLaunchRestartsFromTheLastWholeDump(t *testing.T) {
 		SLURM_STEP_ID=1 SLURM_NTASKS=6 cmp 1.0 $B/b.x.0`)
 	j.wantFailure("a launch of 6 ranks is reading x.lat")
 }
+
+func TestANewLaunchNeverReadsWhatTheLastLeftUnfinished(t *testing.T) {
+	j := start(t, small(), jobtest.Options{})
+	j.shell(`
+		for rank in 0 1 2 3; do cp 1.$rank $BACKING/b.old.$rank; cp 1.$rank $A/b.short.$rank; done
+		export SLURM_JOB_ID=7 SLURM_NTASKS=4 SLURM_STEP_ID=0
+		cp 2.0 $A/b.old.0
+		cp 2.0 $A/b.first.0
+		head -c 10 2.0 > part
+		cp part $A/b.short.0
+		export SLURM_STEP_ID=1
+		for rank in 0 1 2 3; do cmp 1.$rank $B/b.old.$rank >&2; done
+		if cat $B/b.first.0 > copy; then exit 9; fi
+		cp $B/b.short.0 copy
+		cmp 1.0 copy >&2`)
+	j.wantFailure("another launch left first.lat unfinished")
+}

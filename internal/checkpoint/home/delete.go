@@ -44,6 +44,12 @@ func (h *history) remove(file string) {
 	}
 }
 
+// noteRefusal counts a write that no generation took as a lost dump, since the application may now delete the last.
+func (r *rule) noteRefusal() {
+	r.serial++
+	r.history.lost = r.serial
+}
+
 // needed reports whether a dump that is newer than the published file is unfinished or lost, with none to show for it.
 func (c *checkpoint) needed() bool {
 	if newest, ok := c.history.newest[series(c.file)]; ok && newest != c.file {

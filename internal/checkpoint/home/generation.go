@@ -96,7 +96,9 @@ type writerID struct {
 
 // A writer is an open file that has registered for a block.
 type writer struct {
-	active bool // it may have writes that are not handed in
+	active   bool // it may have writes that are not handed in
+	wrote    bool
+	outlives bool // another was killed, whose bytes its close cannot vouch for
 	// exact is the block's changes when the writer learnt what was covered, or -1 if it never did. While
 	// the two are equal, the writer takes out of the checksum all that it overwrites.
 	exact int

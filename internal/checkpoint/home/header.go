@@ -28,6 +28,7 @@ type Header struct {
 	Bytes   []byte // nil if there is no file
 	Mtime   unix.Timespec
 	Payload bool // the file goes on past the header
+	Last    bool // it is written after every node has stopped
 }
 
 type headerState struct {
@@ -138,6 +139,14 @@ func (c *checkpoint) closeHeader(writer process.ID) error {
 	}
 	c.moveHeader()
 	return err
+}
+
+// abandonHeader does at the end of the job what a close that never came would have done.
+func (c *checkpoint) abandonHeader() {
+	if s := &c.header; s.writers > 0 {
+		s.own.Last = true
+		_ = c.headerFailed(c.restoreHeader(s.own, s.shown))
+	}
 }
 
 // reachedBy returns the latest generation that has a block of a process or of rank 0, or nil.

@@ -300,6 +300,7 @@ func (h *Home) Finish() {
 		c.publishIfLevel()
 		c.awaitPublished()
 		c.dropUnsealed()
+		c.abandonHeader()
 	})
 	h.each(".", (*checkpoint).warnIfKept)
 	for _, r := range h.rules {

@@ -98,6 +98,9 @@ func (c *checkpoint) place(node int, r RegisterRequest) (*generation, *block, er
 	if b != nil && b.state == writing {
 		switch {
 		case len(b.writers) > 0:
+			if r.Truncate && r.Size == 0 && len(b.covered) > 0 {
+				c.startOver(i, r.Rank) // the rank may have gone on to its next dump and left this one open
+			}
 		case at < len(c.generations) && o.under(c.generations[at].launcher):
 			c.leave(i, r.Rank)
 		case b.killed && o.Replaces && o.New > 1:

@@ -50,6 +50,9 @@ func (h *Home) Look(r LookRequest, waiting func()) (LookReply, error) {
 			if st, exists, err := c.published(); exists || err != nil {
 				return c.lookPublished(LookReply{}, st, r, err)
 			}
+			if _, b := c.newest(r.Rank); b != nil {
+				return LookReply{Foreign: true}, nil
+			}
 		}
 		return c.look(r)
 	})

@@ -127,6 +127,7 @@ type LookReply struct {
 	Mode    uint32
 	Mtime   int64
 	Writers []int // nodes with writes that are not handed in
+	Foreign bool  // there is only another launch's unpublished block, which the reader may not have
 
 	Hidden  string
 	Whole   bool      // every byte has been written

@@ -74,7 +74,7 @@ func (c *checkpoint) seal(g *generation) {
 		case g.err == nil:
 			c.nowPublished(g)
 		case errors.Is(g.err, ErrMoved):
-			c.history.lost = g.serial
+			c.history.lost = max(c.history.lost, g.serial)
 			c.job.Report(c.file, errors.New(g.err.Error()))
 		default:
 			c.lose(g, g.err)
@@ -200,7 +200,8 @@ func (c *checkpoint) dropUnsealed() (dropped bool) {
 	for _, g := range slices.Clone(c.generations) {
 		// A shared file that is only created so far may be the new launch's.
 		if g.state != sealed && (len(g.blocks) > 0 || c.finished.Load()) {
-			c.drop(g, g.begun)
+			// A writer that has only created its block may have written all of it, and will never say so now.
+			c.drop(g, g.begun || g.writers > 0 && c.finished.Load())
 			dropped = true
 		}
 	}

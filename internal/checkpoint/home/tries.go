@@ -9,7 +9,7 @@ import (
 	"github.com/lexfs/lexfs/internal/checkpoint/spans"
 )
 
-// A rank that closes a short block and then writes it anew is either trying the same dump again or starting
+// A rank that leaves a block short or open and then writes it anew is either trying the same dump again or starting
 // the next. Its bytes have to go somewhere at once, so the home guesses: the next dump if other ranks have
 // begun that, and otherwise the same. The guess is checked when the generation is complete. A second try
 // repeats the bytes of the first, and another dump does not.
@@ -120,7 +120,7 @@ func (g *generation) commonTries() int {
 }
 
 func (c *checkpoint) triedAgain(rank int64) error {
-	return fmt.Errorf("rank %d closed a short block and began again, so there is no telling which dump its blocks are of", rank+c.array.FirstRank)
+	return fmt.Errorf("rank %d left a block short or open and began again, so there is no telling which dump its blocks are of", rank+c.array.FirstRank)
 }
 
 func (c *checkpoint) leaveUnproven(cause error) {

@@ -18,6 +18,7 @@ func (h *Home) Register(node int, r RegisterRequest, waiting func()) (RegisterRe
 	return with(h, r.Target, func(c *checkpoint) (RegisterReply, error) {
 		reply, err := c.register(writerID{node, r.Handle}, r, waiting)
 		if err != nil {
+			c.noteRefusal()
 			c.job.Report(c.file, fmt.Errorf("a block cannot be written: %s", err.Error()))
 		}
 		return reply, err
@@ -28,7 +29,7 @@ func (h *Home) Register(node int, r RegisterRequest, waiting func()) (RegisterRe
 // however many ranks have such names.
 func (h *Home) Refuse(r RefuseRequest) error {
 	return h.run(r.Target, func(c *checkpoint) error {
-		if c.history.refused != c.file {
+		if c.noteRefusal(); c.history.refused != c.file {
 			c.history.refused = c.file
 			c.job.Report(r.Path, errors.New(r.Cause))
 		}
@@ -176,14 +177,17 @@ func (c *checkpoint) handIn(id writerID, r HandInRequest, waiting func()) error 
 	c.noteRewrite(g, b, w, r.Written)
 	w.active, g.mtime = false, time.Now()
 	if len(r.Written) > 0 {
-		b.begun, g.begun = true, true
+		b.begun, g.begun, w.wrote = true, true, true
 		if c.array.Shared() {
 			c.size = max(c.size, c.array.Start(r.Rank)+r.Written.End())
 		}
 	}
 	if r.Ending != Paused {
 		g.signOff(b, id)
-		b.killed, b.late = r.Ending == Killed, i < len(c.generations)-1
+		b.killed, b.late = r.Ending == Killed || w.outlives, i < len(c.generations)-1
+		for _, other := range b.writers {
+			other.outlives = other.outlives || r.Ending == Killed && w.wrote
+		}
 	}
 	if len(b.covered) > maxPieces {
 		r.Failure = fmt.Sprintf("it is written in more than %d separate pieces, which is the limit", maxPieces)
