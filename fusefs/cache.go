@@ -40,8 +40,12 @@ func (fs *filesystem) choosePages(h *handle) uint32 {
 		if watch == shuffle.WatchAlways {
 			h.pages.Follow()
 		}
-		if h.cached.Load() {
+		// Nobody told this copy of a close that came after the lookup. While the file is being written its size
+		// costs a question to every writer, so most descriptors leave it to the next close.
+		if _, quiet = (viewed{h}).Lease(); quiet || watch == shuffle.WatchAlways {
 			h.pages.Resize()
+		}
+		if h.cached.Load() {
 			return 0
 		}
 	}

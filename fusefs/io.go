@@ -127,7 +127,9 @@ func (fs *filesystem) Fallocate(_ <-chan struct{}, in *fuse.FallocateIn) fuse.St
 			return fs.status(err)
 		}
 	}
-	return fs.status(h.content.Allocate(in.Mode, off, n))
+	err := h.content.Allocate(in.Mode, off, n)
+	h.unflushed.Store(true) // the next close or sync tells this node's other descriptors of the size
+	return fs.status(err)
 }
 
 func (fs *filesystem) resize(h *handle, path string, size int64) error {

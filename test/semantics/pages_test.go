@@ -92,6 +92,16 @@ func TestKernelCopiesSeeWhatWasClosedOrSynced(t *testing.T) {
 			}
 		}
 	}
+	t.Run("a file that fallocate has made longer", func(t *testing.T) {
+		for node := range job.Mounts {
+			name := fmt.Sprint("allocated", node)
+			old := create(t, job.Path(0, name))
+			must(t, os.Link(old.Name(), old.Name()+".link")) // the kernel has another inode for another name
+			f := open(t, job.Path(node, name+".link"), os.O_WRONLY)
+			must(t, unix.Fallocate(fd(f), 0, 0, extent), f.Close())
+			copyHolds(t, "copy_file_range", old, make([]byte, extent))
+		}
+	})
 	t.Run("a descriptor that has written too", func(t *testing.T) {
 		old := create(t, job.Path(0, "both"))
 		put(t, old, 0, []byte("mine"))
@@ -102,6 +112,36 @@ func TestKernelCopiesSeeWhatWasClosedOrSynced(t *testing.T) {
 			copyHolds(t, "copy_file_range", old, []byte(text))
 		}
 	})
+}
+
+// An open by way of /proc has no lookup of its own, so the test can act between the two.
+func TestKernelCopiesSeeACloseBetweenLookupAndOpen(t *testing.T) {
+	job, want := start(t, 2), noise(1, extent)
+	for name, c := range map[string]struct {
+		flags   int
+		writing bool
+	}{
+		"read-only":                 {os.O_RDONLY, false},
+		"read-only beside a writer": {os.O_RDONLY, true},
+		"read-write":                {os.O_RDWR, false},
+		"direct":                    {unix.O_DIRECT, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			writer := create(t, job.Path(1, name))
+			open(t, job.Path(0, name), os.O_WRONLY) // a second node's first open would pause the writer
+			found := open(t, job.Path(0, name), unix.O_PATH)
+			put(t, writer, 0, want)
+			must(t, writer.Close())
+			if c.writing {
+				put(t, create(t, job.Path(1, name)), 0, want[:1])
+			}
+			opened, err := unix.Open(fmt.Sprint("/proc/self/fd/", fd(found)), c.flags|unix.O_CLOEXEC, 0)
+			must(t, err)
+			f := os.NewFile(uintptr(opened), found.Name())
+			defer f.Close()
+			copyHolds(t, "copy_file_range", f, want)
+		})
+	}
 }
 
 func TestKernelCopiesOfAFileThatManyUpdate(t *testing.T) {
