@@ -133,7 +133,7 @@ func (fs *filesystem) Fallocate(_ <-chan struct{}, in *fuse.FallocateIn) fuse.St
 }
 
 func (fs *filesystem) resize(h *handle, path string, size int64) error {
-	if size == 0 && fs.Rules.KeepsPrevious(path) && fs.stillNamed(h, path) == nil {
+	if size == 0 && fs.Rules.KeepsPrevious(path) && !errors.Is(fs.stillNamed(h, path), unix.ESTALE) {
 		if err := fs.Previous.Before(previous.EmptyOpen, path); err != nil {
 			return err
 		}

@@ -54,7 +54,9 @@ func (h *home) keepFile(n *name, r keepRequest) error {
 				return description.Remove(h.Backing, prev)
 			}
 			err := h.copyFile(file, hidden, st)
-			if now, _ := h.Node.Stat(file); now.Ino != st.Ino || now.Size != st.Size || now.Mtim != st.Mtim {
+			if now, statErr := h.Node.Stat(file); ifPresent(statErr) != nil {
+				return statErr
+			} else if now.Ino != st.Ino || now.Size != st.Size || now.Mtim != st.Mtim {
 				return errChanged
 			} else if err != nil {
 				return err
@@ -97,8 +99,8 @@ func (h *home) judge(r keepRequest) (st unix.Stat_t, whole, inUse bool, err erro
 			break
 		}
 	}
-	if h.Node.SyncPath(r.Path) != nil { // the error has stuck to the file
-		return st, false, false, nil
+	if err := h.Node.SyncPath(r.Path); err != nil {
+		return st, false, false, err
 	}
 	// A rank that was let through before this one may have emptied the file meanwhile.
 	now, err := h.Node.Stat(r.Path)

@@ -23,6 +23,7 @@ import (
 type flaky struct {
 	mount, under string
 	fault        atomic.Pointer[func(op, name string) syscall.Errno]
+	lookup       atomic.Pointer[func(name string) syscall.Errno]
 }
 
 // shortWrite as a fault makes a write take only half of its bytes.
@@ -60,6 +61,15 @@ func (n *flakyNode) at(op string) syscall.Errno {
 
 func (n *flakyNode) WrapChild(_ context.Context, ops fs.InodeEmbedder) fs.InodeEmbedder {
 	return &flakyNode{ops.(*fs.LoopbackNode), n.flaky}
+}
+
+func (n *flakyNode) Lookup(ctx context.Context, name string, out *fuse.EntryOut) (*fs.Inode, syscall.Errno) {
+	if fault := n.lookup.Load(); fault != nil {
+		if errno := (*fault)(name); errno != 0 {
+			return nil, errno
+		}
+	}
+	return n.LoopbackNode.Lookup(ctx, name, out)
 }
 
 // direct hides the descriptor from the kernel, which would otherwise go round the faults.
