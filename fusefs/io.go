@@ -58,7 +58,9 @@ func (fs *filesystem) write(h *handle, w writeRequest) (done int, err error) {
 	default:
 		err = h.content.Write(view, w.off, w.data)
 	}
-	if !appending {
+	if appending {
+		h.writes.Appended(int64(done))
+	} else {
 		h.writes.Wrote(view, w.off, int64(done))
 	}
 	if !h.unflushed.Load() { // only now, since a duplicate may have been closed during the write

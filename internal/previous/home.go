@@ -17,7 +17,7 @@ import (
 type home struct {
 	Config
 	keeps coalesce.Group[keepRequest, wire.None]
-	opens coalesce.Group[string, opened]
+	opens coalesce.Group[openRequest, opened]
 
 	mu       sync.Mutex
 	names    map[string]*name
@@ -27,6 +27,7 @@ type home struct {
 type name struct {
 	mu      sync.Mutex
 	kept    uint64 // the inode that last gave the name up to an empty file
+	copied  uint64 // the inode that was last copied
 	emptied uint64
 	filled  int64 // bytes written since the file was last empty, or more than any file holds if it has not been
 	inPlace int64 // bytes written over an earlier dump
@@ -64,19 +65,28 @@ func (h *home) keep(_ int, r keepRequest) (wire.None, error) {
 	})
 }
 
-func (h *home) opened(_ int, path string) (opened, error) {
-	return h.opens.Do(path, func() (o opened, err error) {
-		n, err := h.lock(path)
+func (h *home) opened(_ int, r openRequest) (opened, error) {
+	return h.opens.Do(r, func() (o opened, err error) {
+		n, err := h.lock(r.Path)
 		if err != nil {
 			return o, err
 		}
 		defer n.mu.Unlock()
-		st, err := h.Backing.Stat(path)
-		if o.Emptied = n.emptied; err != nil {
-			return o, ifPresent(err)
+		st, err := h.Backing.Stat(r.Path)
+		if ifPresent(err) != nil {
+			return o, err
 		}
-		if st.Ino != n.kept { // the number may be in use again
+		absent := err != nil
+		if o.Emptied = n.emptied; !absent && st.Ino != n.kept { // the number may be in use again
 			o.Kept = n.kept
+		}
+		if r.Writing != 0 && r.Writing != o.Kept && (r.Writing != st.Ino || st.Nlink > 1) {
+			if err := h.separate(r.Path+rules.PreviousSuffix, r.Writing); err != nil {
+				return o, h.reportUnkept(r.Path, err)
+			}
+		}
+		if absent {
+			return o, nil
 		}
 		if n.size = st.Size; st.Size == 0 && n.filled >= math.MaxInt64/2 {
 			n.filled = 0

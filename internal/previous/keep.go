@@ -38,7 +38,7 @@ func (h *home) keepFile(n *name, r keepRequest) error {
 		return err
 	}
 	// Size and time alone would not do, since Lustre's times are whole seconds.
-	if n.filled == 0 && old.Ino != st.Ino && old.Size == st.Size && old.Mtim == st.Mtim {
+	if n.copied == st.Ino && n.filled == 0 && old.Ino != st.Ino && old.Size == st.Size && old.Mtim == st.Mtim {
 		return nil // it was copied for another rank, which is about to empty it
 	}
 	// A crash, or a removal that failed, may have left the file with both names.
@@ -67,6 +67,9 @@ func (h *home) keepFile(n *name, r keepRequest) error {
 	if errors.Is(err, errChanged) {
 		return nil
 	}
+	if err == nil && !moves {
+		n.copied = st.Ino
+	}
 	if d, _ := description.Read(h.Backing, file); err == nil && d != nil && d.Size() == st.Size {
 		_ = h.Backing.Link(file+description.Suffix, prev+description.Suffix) // without it the copy is merely unverified
 	}
@@ -78,6 +81,16 @@ func (h *home) keepFile(n *name, r keepRequest) error {
 	}
 	n.kept = st.Ino
 	return h.replace(file, func(hidden string) error { return h.create(hidden, file, st, nil) })
+}
+
+// separate gives the kept copy an inode of its own, if it has the one that is about to be written. It does after
+// a crash or a removal that failed, and when the open raced with a removal.
+func (h *home) separate(prev string, ino uint64) error {
+	st, err := h.Backing.Stat(prev)
+	if err != nil || st.Ino != ino {
+		return ifPresent(err)
+	}
+	return h.replace(prev, func(hidden string) error { return h.copyFile(prev, hidden, st) })
 }
 
 // judge reports whether a file is whole, and if so makes it durable. It also reports whether a descriptor

@@ -28,7 +28,7 @@ import (
 
 var (
 	methodKeep   = wire.NewMethod[keepRequest, wire.None]("previous.keep")
-	methodOpened = wire.NewMethod[string, opened]("previous.opened")
+	methodOpened = wire.NewMethod[openRequest, opened]("previous.opened")
 	methodWrote  = wire.NewMethod[written, wire.None]("previous.wrote")
 )
 
@@ -51,7 +51,7 @@ type Files struct {
 	home *home
 
 	keeps   coalesce.Group[keepRequest, wire.None]
-	opens   coalesce.Group[string, opened]
+	opens   coalesce.Group[openRequest, opened]
 	reports coalesce.Group[version, wire.None]
 
 	mu         sync.Mutex
@@ -90,10 +90,19 @@ func (f *Files) Before(a Action, path string) error {
 	}
 	r := keepRequest{path, a}
 	_, err := f.keeps.Do(r, func() (wire.None, error) { return methodKeep.Call(f.Wire, f.Wire.Home(path, 0), r) })
+	return f.reportUnkept(path, err)
+}
+
+func (c *Config) reportUnkept(path string, err error) error {
 	if err != nil {
-		f.Node.Report(path, fmt.Errorf("it could not be kept as %s, so it was left as it is: %w", path+rules.PreviousSuffix, err))
+		c.Node.Report(path, fmt.Errorf("it could not be kept as %s, so it was left as it is: %w", path+rules.PreviousSuffix, err))
 	}
 	return err
+}
+
+type openRequest struct {
+	Path    string
+	Writing uint64 // the inode that was opened, if the opener may change it
 }
 
 // opened is the home's word on a name, once no keeping is under way.
@@ -109,7 +118,7 @@ func (f *Files) Open(path string, flags int, mode uint32, options shuffle.OpenOp
 		h, err := f.Node.Open(path, flags, mode, options)
 		return h, nil, err
 	}
-	h, o, err := f.openCurrent(path, flags&^unix.O_TRUNC, mode, options)
+	h, o, err := f.openCurrent(path, flags, mode, options)
 	if err == nil && flags&unix.O_TRUNC != 0 {
 		defer h.Release() //nolint:errcheck // it wrote nothing, and only keeps the name from changing hands
 		h, err = f.Node.Open(path, flags&^unix.O_EXCL, mode, options)
@@ -118,13 +127,18 @@ func (f *Files) Open(path string, flags int, mode uint32, options shuffle.OpenOp
 	return h, &WriteCounter{files: f, version: version{path, o.Emptied}, old: o.Old}, err
 }
 
+// openCurrent leaves out O_TRUNC, since what it opens at first may be the kept copy.
 func (f *Files) openCurrent(path string, flags int, mode uint32, options shuffle.OpenOptions) (*shuffle.Handle, opened, error) {
 	for began := time.Now(); ; time.Sleep(time.Since(began) / 4) {
-		h, err := f.Node.Open(path, flags, mode, options)
+		h, err := f.Node.Open(path, flags&^unix.O_TRUNC, mode, options)
 		if err != nil {
 			return nil, opened{}, err
 		}
-		o, err := f.opens.Do(path, func() (opened, error) { return methodOpened.Call(f.Wire, f.Wire.Home(path, 0), path) })
+		r := openRequest{Path: path}
+		if flags&(unix.O_ACCMODE|unix.O_TRUNC) != unix.O_RDONLY {
+			r.Writing = h.Ino()
+		}
+		o, err := f.opens.Do(r, func() (opened, error) { return methodOpened.Call(f.Wire, f.Wire.Home(path, 0), r) })
 		if err == nil && (o.Kept != h.Ino() || flags&unix.O_EXCL != 0) {
 			return h, o, nil
 		}
@@ -159,6 +173,13 @@ func (c *WriteCounter) Wrote(v *layout.View, off, n int64) {
 	if c != nil {
 		c.all.Add(n)
 		c.inPlace.Add(max(min(v.Below(c.old)-off, n), 0))
+	}
+}
+
+// Appended counts n bytes at the end of the file.
+func (c *WriteCounter) Appended(n int64) {
+	if c != nil {
+		c.all.Add(n)
 	}
 }
 

@@ -96,11 +96,38 @@ func TestKeepPrevious(t *testing.T) {
 		latestIs(t, job.Backing, "staged.bin", "staged.bin.prev")
 	})
 	t.Run("dumps with the same size and time are told apart", func(t *testing.T) {
-		file, second := job.Path(0, "quick.bin"), time.Now().Truncate(time.Second)
-		for step := range byte(3) {
-			must(t, os.WriteFile(file, noise(step, dumpSize), 0o644), os.Chtimes(file, second, second))
+		second := time.Now().Truncate(time.Second)
+		for name, dump := range map[string]func(file string, p []byte) error{
+			"written.bin": func(file string, p []byte) error { return os.WriteFile(file, p, 0o644) },
+			"appended.bin": func(file string, p []byte) error {
+				f := open(t, file, os.O_WRONLY|os.O_CREATE|os.O_APPEND)
+				err := f.Truncate(0)
+				_, writeErr := f.Write(p)
+				return errors.Join(err, writeErr, f.Close())
+			},
+			"renamed.bin": func(file string, p []byte) error {
+				return errors.Join(os.WriteFile(job.Path(0, "draft"), p, 0o644), os.Rename(job.Path(0, "draft"), file))
+			},
+		} {
+			t.Run(name, func(t *testing.T) {
+				file := job.Path(0, name)
+				for step := range byte(3) {
+					must(t, dump(file, noise(step, dumpSize)), os.Chtimes(file, second, second))
+				}
+				fileHolds(t, file+".prev", noise(1, dumpSize))
+			})
 		}
-		fileHolds(t, file+".prev", noise(1, dumpSize))
+	})
+	t.Run("a crash left the file with both names", func(t *testing.T) {
+		stored := filepath.Join(job.Backing, "both.bin")
+		must(t, os.WriteFile(stored, noise(0, dumpSize), 0o644), os.Link(stored, stored+".prev"))
+		f := create(t, job.Path(0, "both.bin"))
+		put(t, f, 0, []byte("header"))
+		must(t, f.Truncate(0))
+		put(t, f, 0, noise(1, dumpSize))
+		must(t, f.Close())
+		fileHolds(t, stored, noise(1, dumpSize))
+		fileHolds(t, stored+".prev", noise(0, dumpSize))
 	})
 	t.Run("a file that is being written is not whole", func(t *testing.T) {
 		must(t, os.WriteFile(job.Path(0, "open.bin"), noise(0, dumpSize), 0o644))
