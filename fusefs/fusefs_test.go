@@ -41,6 +41,12 @@ func expect(t testing.TB, what string, got, want fuse.Status) {
 	}
 }
 
+// noKernel answers notifications as the kernel does for an inode that it does not know.
+type noKernel struct{}
+
+func (noKernel) InodeNotify(uint64, int64, int64) fuse.Status            { return fuse.ENOENT }
+func (noKernel) InodeNotifyStoreCache(uint64, int64, []byte) fuse.Status { return fuse.ENOENT }
+
 func unmounted(t testing.TB, fault backing.Fault) *filesystem {
 	t.Helper()
 	dir, err := backing.OpenDir(t.TempDir(), backing.Options{Fault: fault})
@@ -53,6 +59,7 @@ func unmounted(t testing.TB, fault backing.Fault) *filesystem {
 		Previous: previous.New(previous.Config{Node: node, Wire: e, Backing: dir}),
 		Blocks:   checkpoint.NewMount(checkpoint.MountConfig{Node: node, Wire: e, Backing: dir, Job: "job", Log: zerolog.Nop()})})
 	must(t, err)
+	fs.pages.Kernel = noKernel{}
 	t.Cleanup(func() {
 		fs.OnUnmount()
 		must(t, errors.Join(e.Close(), node.Close(), dir.Close()))
