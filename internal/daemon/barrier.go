@@ -84,7 +84,7 @@ func (b *barrier) arrive(from int, a barrierRequest) (barrierReply, error) {
 	t := &b.states[a.Round]
 	if t.done == nil {
 		t.done = make(chan struct{})
-		go b.pingAbsent(a.Round, t.done)
+		go b.remindAbsent(a.Round, t.done)
 	}
 	if !t.closing {
 		t.problems.merge(a.Problems)
@@ -129,9 +129,9 @@ func (b *barrier) absent(r round) (nodes []int) {
 	return nodes
 }
 
-// pingAbsent pings the nodes that keep a round waiting. The ring of heartbeats would find a whole rack of dead
+// remindAbsent calls the nodes that keep a round waiting. The ring of heartbeats would find a whole rack of dead
 // nodes only one at a time.
-func (b *barrier) pingAbsent(r round, done <-chan struct{}) {
+func (b *barrier) remindAbsent(r round, done <-chan struct{}) {
 	for pause := b.peerTimeout / 20; ; pause = b.peerTimeout / 2 {
 		select {
 		case <-done:
@@ -141,11 +141,11 @@ func (b *barrier) pingAbsent(r round, done <-chan struct{}) {
 		b.mu.Lock()
 		absent := b.absent(r)
 		b.mu.Unlock()
-		var pings sync.WaitGroup
+		var calls sync.WaitGroup
 		for _, node := range absent {
-			pings.Go(func() { _ = b.wire.Ping(node) }) // a death is counted where it is announced
+			calls.Go(func() { _, _ = methodRemind.Call(b.wire, node, r) }) // a death is counted where it is announced
 		}
-		pings.Wait()
+		calls.Wait()
 	}
 }
 

@@ -39,6 +39,10 @@ type leaveReply struct {
 	Problems problems
 }
 
+// errLeftEarly is the answer to a supervisor that the daemons had taken for dead.
+var errLeftEarly = errors.New("the daemons unmounted before the command ended, because the launcher closed the input of one; " +
+	"what was written after that did not go through lexfs")
+
 // control answers a command. One that is interrupted stops waiting, and the work goes on.
 func (d *Daemon) control(_ context.Context, text []byte) []byte {
 	var req request
@@ -81,6 +85,12 @@ func (d *Daemon) unmount() problems {
 	return d.stored.wait()
 }
 
+// release ends this node's part in a supervised job.
+func (d *Daemon) release() {
+	d.leaving.fire("the job has ended")
+	d.released.fire(none{})
+}
+
 // serveJob registers what peers and the supervisor may ask.
 func (d *Daemon) serveJob() {
 	e := d.wire
@@ -98,12 +108,23 @@ func (d *Daemon) serveJob() {
 	d.serveAlerts()
 	methodSync.Serve(e, func(int, none) (problems, error) { return d.sync(), nil })
 	methodSignal.Serve(e, func(int, none) (none, error) { d.syncOnSignal(); return none{}, nil })
-	methodEnded.Serve(e, func(int, none) (bool, error) { return d.signals.end(), nil })
+	methodEnded.Serve(e, func(int, none) (bool, error) {
+		if d.released.happened() {
+			return false, errLeftEarly
+		}
+		return d.signals.end(), nil
+	})
+	methodRemind.Serve(e, func(_ int, r round) (none, error) {
+		// A supervised job ends on all nodes at once. The supervisor may have lost this one, or died before it told it.
+		if r == roundStopped && d.cfg.Run != "" {
+			d.release()
+		}
+		return none{}, nil
+	})
 	methodForgive.Serve(e, func(int, none) (none, error) { return none{}, d.journal.Forgive() })
 	methodLeave.Serve(e, func(from int, _ none) (leaveReply, error) {
 		d.reported.Store(from == wire.Supervisor || d.cfg.Node != 0)
-		d.leaving.fire("the job has ended")
-		d.released.fire(none{})
+		d.release()
 		if from != wire.Supervisor {
 			d.heard.fire(none{})
 		}

@@ -7,6 +7,7 @@ import (
 	"os"
 	"runtime"
 	"runtime/debug"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -35,6 +36,9 @@ const (
 	heapFloor   = 64 << 20
 	heapPerPeer = 128 << 10
 )
+
+// maxWarnings is in bytes, and keeps a snapshot within one message. The log has the rest.
+const maxWarnings = 64 << 10
 
 // Daemon is one node of a job. It owns its process: signals, directory and the collector's settings.
 type Daemon struct {
@@ -305,7 +309,8 @@ func (d *Daemon) Status() report.Node {
 		n.Views, n.DoorBytes, n.Attempts = server.Views(), server.DoorBytes(), server.Attempts()
 	}
 	if d.stored.happened() {
-		n.Warnings = append(d.blocks.Warnings(), d.previous.Warnings()...)
+		room := maxWarnings
+		n.Warnings = slices.DeleteFunc(slices.Concat(d.blocks.Warnings(), d.previous.Warnings()), func(w string) bool { room -= len(w); return room < 0 })
 	}
 	return n
 }

@@ -11,6 +11,7 @@ var (
 	methodHello        = wire.NewMethod[none, hello]("job.hello")
 	methodJoin         = wire.NewMethod[joinRequest, map[int]string]("job.join")
 	methodArrive       = wire.NewMethod[barrierRequest, barrierReply]("job.arrive")
+	methodRemind       = wire.NewMethod[round, none]("job.remind")
 	methodStatus       = wire.NewMethod[none, report.Node]("job.status")
 	methodFailures     = wire.NewMethod[none, problems]("job.failures")
 	methodFailed       = wire.NewMethod[none, none]("job.failed")

@@ -3,6 +3,7 @@ package daemon
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -102,7 +103,13 @@ func (s *Supervisor) Status() []report.Node { return gatherStatus(s.wire, s.job.
 // nil only if everything written is stored.
 func (s *Supervisor) Stop(succeeded, signalled bool) (statuses []report.Node, dead []int, err error) {
 	nodes := s.job.Nodes
-	gotSignal, _ := askAll(s.wire, nodes, methodEnded, none{}) // deaths show in the replies below
+	var v problems
+	gotSignal, errs := askAll(s.wire, nodes, methodEnded, none{})
+	for node, err := range errs {
+		if !errors.Is(err, wire.ErrDead) { // deaths show in the replies below
+			v.addError(node, err)
+		}
+	}
 	if succeeded && (signalled || slices.Contains(gotSignal, true)) {
 		askAll(s.wire, nodes, methodForgive, none{}) // failing leaves the files suspect
 	}
@@ -116,7 +123,6 @@ func (s *Supervisor) Stop(succeeded, signalled bool) (statuses []report.Node, de
 		})
 	}
 	calls.Wait()
-	var v problems
 	for node, reply := range replies {
 		if errs[node] == nil {
 			statuses = append(statuses, reply.Status)
