@@ -39,9 +39,7 @@ type leaveReply struct {
 	Problems problems
 }
 
-// errLeftEarly is the answer to a supervisor that the daemons had taken for dead.
-var errLeftEarly = errors.New("the daemons unmounted before the command ended, because the launcher closed the input of one; " +
-	"what was written after that did not go through lexfs")
+const byUnmount = "lexfs unmount"
 
 // control answers a command. One that is interrupted stops waiting, and the work goes on.
 func (d *Daemon) control(_ context.Context, text []byte) []byte {
@@ -77,12 +75,27 @@ func (d *Daemon) control(_ context.Context, text []byte) []byte {
 // unmount returns when this node's data is stored. On the last node to leave it also waits for the end of the
 // whole job, which then depends on no further command.
 func (d *Daemon) unmount() problems {
-	d.leaving.fire("lexfs unmount")
+	d.leaving.fire(byUnmount)
 	if p := d.departed.wait(); !p.Complete {
 		return p.Problems
 	}
 	d.gone.wait()
 	return d.stored.wait()
+}
+
+// checkMountLasted fails if the mount went while the command ran, unless the command asked for that. The kernel
+// tells a daemon nothing of a mount that is removed while it has files open.
+func (d *Daemon) checkMountLasted() error {
+	const after = " before the command ended; what was written after that did not go through lexfs"
+	_, mounted := mounts.Containing(d.cfg.Mountpoint)
+	switch left := d.leaving.happened(); {
+	case left && d.leaving.wait() == byUnmount:
+	case d.released.happened():
+		return errors.New("the launcher closed a daemon's input, so all unmounted" + after)
+	case left || !mounted && d.namespace == nil:
+		return errors.New("something removed its mount" + after)
+	}
+	return nil
 }
 
 // release ends this node's part in a supervised job.
@@ -108,12 +121,7 @@ func (d *Daemon) serveJob() {
 	d.serveAlerts()
 	methodSync.Serve(e, func(int, none) (problems, error) { return d.sync(), nil })
 	methodSignal.Serve(e, func(int, none) (none, error) { d.syncOnSignal(); return none{}, nil })
-	methodEnded.Serve(e, func(int, none) (bool, error) {
-		if d.released.happened() {
-			return false, errLeftEarly
-		}
-		return d.signals.end(), nil
-	})
+	methodEnded.Serve(e, func(int, none) (bool, error) { return d.signals.end(), d.checkMountLasted() })
 	methodRemind.Serve(e, func(_ int, r round) (none, error) {
 		// A supervised job ends on all nodes at once. The supervisor may have lost this one, or died before it told it.
 		if r == roundStopped && d.cfg.Run != "" {

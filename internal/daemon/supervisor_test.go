@@ -74,13 +74,25 @@ func TestAJobEndsThoughItsSupervisorHasLostALiveNode(t *testing.T) {
 }
 
 // The node's ranks may have gone on to write to the directory under its mount.
-func TestAJobFailsIfADaemonLeftBeforeTheCommandEnded(t *testing.T) {
+func TestAJobFailsIfAMountWentBeforeTheCommandEnded(t *testing.T) {
 	t.Parallel()
-	j, s, inputs := supervise(t)
-	jobtest.Must(t, inputs[1].Close())
-	jobtest.Eventually(t, "node 1 to unmount", func() bool { return !jobtest.Mounted(j.Mounts[1]) })
-	if _, err := stop(t, s); err == nil || !strings.Contains(err.Error(), "before the command ended") {
-		t.Errorf("the job ended with %v", err)
+	for _, cause := range []string{"the launcher closed", "something removed"} {
+		t.Run(cause, func(t *testing.T) {
+			t.Parallel()
+			j, s, inputs := supervise(t)
+			if cause == "the launcher closed" {
+				jobtest.Must(t, inputs[1].Close())
+			} else {
+				f, err := os.Create(j.Path(1, "f")) // this keeps the kernel from telling the daemon
+				jobtest.Must(t, err)
+				defer f.Close()
+				jobtest.ForceUnmount(j.Mounts[1])
+			}
+			jobtest.Eventually(t, "node 1's mount to go", func() bool { return !jobtest.Mounted(j.Mounts[1]) })
+			if _, err := stop(t, s); err == nil || !strings.Contains(err.Error(), cause) {
+				t.Errorf("the job ended with %v", err)
+			}
+		})
 	}
 }
 
