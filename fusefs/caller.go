@@ -16,6 +16,12 @@ func writerKilled(closer, writer uint32) bool {
 	return exiting
 }
 
+// writerIsDone reports whether a close is by the process that last changed a file, and leaves it no way to write more.
+func (fs *filesystem) writerIsDone(h *handle, closer uint32) bool {
+	p, writer := fs.Processes, h.writer.Load()
+	return writer != 0 && (closer == writer || p.Pid(closer) == p.Pid(writer)) && p.Descriptors(int(closer), fs.inodes.PathOf(h.inode)) == 0
+}
+
 // fate reports whether a thread is exiting or gone, and the signal that ended it, if that is known.
 func fate(thread uint32) (exiting bool, signal int) {
 	// Fields of proc_pid_stat(5), counted from the one after the command's name.

@@ -43,6 +43,7 @@ type handle struct {
 	view      atomic.Pointer[layout.View]
 	writer    atomic.Uint32 // the thread that changed the file last, or 0
 	unflushed atomic.Bool
+	synced    atomic.Bool // it has had an fsync
 	described atomic.Bool // the file has a description that a change at or past payload makes false
 	payload   int64
 

@@ -114,7 +114,9 @@ func (r *readResult) Done() {
 }
 
 func (fs *filesystem) Fsync(_ <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
-	return fs.status(fs.handles.get(in.Fh).content.Sync())
+	h := fs.handles.get(in.Fh)
+	h.synced.Store(true)
+	return fs.status(h.content.Sync())
 }
 
 func (fs *filesystem) Fallocate(_ <-chan struct{}, in *fuse.FallocateIn) fuse.Status {

@@ -232,6 +232,10 @@ func (fs *filesystem) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 	} else {
 		err = h.content.Flush()
 	}
+	// Only Release would say that no duplicate is left, and a crash before it would blame a file that is whole.
+	if s, ok := h.content.(shuffled); ok && !killed && h.synced.Load() && fs.writerIsDone(h, in.Pid) {
+		s.Finish()
+	}
 	err = cmp.Or(err, h.header.Close(in.Pid, writer != 0))
 	if wrote {
 		fs.published(h)

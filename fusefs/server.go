@@ -28,6 +28,7 @@ import (
 	"github.com/lexfs/lexfs/internal/mounts"
 	"github.com/lexfs/lexfs/internal/namespace"
 	"github.com/lexfs/lexfs/internal/previous"
+	"github.com/lexfs/lexfs/internal/process"
 	"github.com/lexfs/lexfs/shuffle"
 )
 
@@ -40,6 +41,7 @@ type Config struct {
 	Rules      *rules.Rules // may be nil
 	Previous   *previous.Files
 	Blocks     *checkpoint.Mount
+	Processes  *process.Table
 	Memory     int64 // --memory
 	AllowRoot  bool  // root may enter the mount too
 	// Namespace, if it is not nil, is where the mount is made. This process stays outside it.

@@ -58,6 +58,22 @@ func (h *Handle) Sync() error {
 // Drain has every owner flush what it holds, so that no later flush changes the file's times.
 func (h *Handle) Drain() error { return h.file.store(false) }
 
+// Finish follows a close that is known to be the writer's last. If the file is synced and has no other writer,
+// it is out of flight when this returns, and not only after Release.
+func (h *Handle) Finish() {
+	f := h.file
+	f.mu.Lock()
+	ended := f.endWriter(h)
+	f.mu.Unlock()
+	f.tellEnded(ended)
+}
+
+func (f *file) tellEnded(opens proto.Opens) {
+	if opens != (proto.Opens{}) {
+		_, _ = askHome(f, proto.Release, opens) // a dead home has nothing to count
+	}
+}
+
 // Release ends the handle.
 func (h *Handle) Release() error {
 	if h.released.Swap(true) {
@@ -67,9 +83,7 @@ func (h *Handle) Release() error {
 	err := h.Flush()
 	h.out.stop()
 	h.ahead.stop(f.node)
-	if ended := f.remove(h); ended != (proto.Opens{}) {
-		_, _ = askHome(f, proto.Release, ended) // a dead home has nothing to count
-	}
+	f.tellEnded(f.remove(h))
 	return err
 }
 

@@ -39,6 +39,7 @@ type Handle struct {
 	state      handleState
 	changed    bool // it has written or resized the file since its last close
 	justClosed bool // its last call was a close, so its release may be on the way
+	finished   bool // it is not among the file's writers any more
 	calls      int  // writes in progress
 	lastWrite  time.Time
 	pause      time.Duration // the longest from the end of one unclosed write to the end of the next

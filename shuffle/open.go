@@ -162,15 +162,22 @@ func (f *file) add(h *Handle, req *proto.OpenRequest, moment uint64, counted boo
 func (f *file) remove(h *Handle) (ended proto.Opens) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if delete(f.handles, h); h.writes {
+	delete(f.handles, h)
+	if ended = f.endWriter(h); len(f.handles) == 0 {
+		ended.All, f.opens.All, f.opened = f.opens.All, 0, 0
+		f.node.inUse.Add(-1)
+	}
+	return ended
+}
+
+// endWriter is remove for a handle that stays, but no longer counts as a writer. It needs f.mu.
+func (f *file) endWriter(h *Handle) (ended proto.Opens) {
+	if h.writes && !h.finished {
+		h.finished = true
 		f.writers--
 	}
 	if f.writers == 0 {
 		ended.Writers, f.opens.Writers, f.opened = f.opens.Writers, 0, f.opened&^(forWriting|creating)
-	}
-	if len(f.handles) == 0 {
-		ended.All, f.opens.All, f.opened = f.opens.All, 0, 0
-		f.node.inUse.Add(-1)
 	}
 	return ended
 }

@@ -12,8 +12,8 @@ import (
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
 	"github.com/lexfs/lexfs/internal/checkpoint/geometry"
 	"github.com/lexfs/lexfs/internal/checkpoint/home"
-	"github.com/lexfs/lexfs/internal/checkpoint/process"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
+	"github.com/lexfs/lexfs/internal/process"
 	"github.com/lexfs/lexfs/shuffle"
 )
 

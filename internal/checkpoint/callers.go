@@ -4,7 +4,7 @@ import (
 	"slices"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/home"
-	"github.com/lexfs/lexfs/internal/checkpoint/process"
+	"github.com/lexfs/lexfs/internal/process"
 )
 
 // This file keeps track of the processes that write: whose close counts, and who wrote a rank's block last time.

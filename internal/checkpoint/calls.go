@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/home"
-	"github.com/lexfs/lexfs/internal/checkpoint/process"
+	"github.com/lexfs/lexfs/internal/process"
 	"github.com/lexfs/lexfs/internal/wire"
 )
 

@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/home"
-	"github.com/lexfs/lexfs/internal/checkpoint/process"
+	"github.com/lexfs/lexfs/internal/process"
 )
 
 // `mv ckpt.5.* keep/` names one checkpoint many times over: as blocks, as a file and as a description. Taken one

@@ -18,12 +18,12 @@ import (
 	"github.com/lexfs/lexfs/fusefs"
 	"github.com/lexfs/lexfs/internal/backing"
 	"github.com/lexfs/lexfs/internal/checkpoint"
-	"github.com/lexfs/lexfs/internal/checkpoint/process"
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/locks"
 	"github.com/lexfs/lexfs/internal/mounts"
 	"github.com/lexfs/lexfs/internal/namespace"
 	"github.com/lexfs/lexfs/internal/previous"
+	"github.com/lexfs/lexfs/internal/process"
 	"github.com/lexfs/lexfs/internal/report"
 	"github.com/lexfs/lexfs/internal/site"
 	"github.com/lexfs/lexfs/internal/state"
@@ -55,6 +55,7 @@ type Daemon struct {
 	barrier    *barrier
 	node       *shuffle.Node
 	locks      *locks.Table
+	processes  *process.Table
 	blocks     *checkpoint.Mount
 	server     atomic.Pointer[fusefs.Server]
 	namespace  *namespace.Namespace // nil unless the mount is made there
@@ -223,10 +224,10 @@ func (d *Daemon) assemble() (err error) {
 	if err != nil {
 		return exit.Errorf(exit.Unable, "node %d cannot start: %w", c.Node, err)
 	}
-	d.locks = locks.New(d.wire)
+	d.locks, d.processes = locks.New(d.wire), process.NewTable(mounts.Resolve(c.Mountpoint))
 	d.previous = previous.New(previous.Config{Rules: c.Rules, Node: d.node, Wire: d.wire, Backing: d.files, Job: c.Job, Log: c.Log})
 	d.blocks = checkpoint.NewMount(checkpoint.MountConfig{
-		Rules: c.Rules, Node: d.node, Wire: d.wire, Backing: d.files, Job: c.Job, Processes: process.NewTable(mounts.Resolve(c.Mountpoint)),
+		Rules: c.Rules, Node: d.node, Wire: d.wire, Backing: d.files, Job: c.Job, Processes: d.processes,
 		RowsPlacement: c.Placement == "rows", Background: background, Log: c.Log,
 	})
 	d.barrier = newBarrier(d.wire, c.Nodes, c.PeerTimeout, d.conclude)
@@ -240,7 +241,7 @@ func (d *Daemon) mount() error {
 	c := &d.cfg
 	server, err := fusefs.Mount(fusefs.Config{
 		Mountpoint: c.Mountpoint, Node: d.node, Locks: d.locks, Backing: d.files, Rules: c.Rules, Blocks: d.blocks,
-		Previous: d.previous, Memory: c.Memory, AllowRoot: c.AllowRoot, Namespace: d.namespace, Control: d.control, Log: c.Log,
+		Previous: d.previous, Processes: d.processes, Memory: c.Memory, AllowRoot: c.AllowRoot, Namespace: d.namespace, Control: d.control, Log: c.Log,
 	})
 	var own problems
 	if own.addError(c.Node, err); err == nil {

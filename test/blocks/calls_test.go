@@ -10,8 +10,8 @@ import (
 
 	"github.com/lexfs/lexfs/internal/backing"
 	"github.com/lexfs/lexfs/internal/checkpoint"
-	"github.com/lexfs/lexfs/internal/checkpoint/process"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
+	"github.com/lexfs/lexfs/internal/process"
 	"github.com/lexfs/lexfs/internal/wire"
 	"github.com/lexfs/lexfs/internal/wire/wiretest"
 	"github.com/lexfs/lexfs/shuffle"

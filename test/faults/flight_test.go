@@ -3,6 +3,7 @@ package faults
 import (
 	"errors"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"sync"
@@ -66,6 +67,26 @@ func TestAFileIsInFlightUntilItsWritersClose(t *testing.T) {
 	for name, c := range cases {
 		wantLatest(t, j.Backing, name+".*", name+map[bool]string{true: ".1", false: ".2"}[c.inFlight])
 	}
+}
+
+// A child's copy of the descriptor holds back the kernel's release for as long as the test likes.
+func TestASyncedFileIsWholeWhenItsWritersLastCloseReturns(t *testing.T) {
+	t.Parallel()
+	j := jobtest.Start(t, options(2))
+	f, err := os.Create(j.Path(1, "f"))
+	must(t, err)
+	defer f.Close()
+	child := exec.Command("sleep", "1000")
+	child.ExtraFiles = []*os.File{f}
+	defer jobtest.Spawn(t, child).Signal(syscall.SIGKILL)
+	duplicate, err := unix.FcntlInt(f.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	must(t, err)
+	_, err = f.WriteString("whole")
+	must(t, err, f.Sync(), unix.Close(duplicate))
+	wantSuspects(t, j.Backing, map[string]string{"f": "incomplete"})
+	must(t, f.Close())
+	killAll(j)
+	wantSuspects(t, j.Backing, nil)
 }
 
 // A file is made before the journal can name it.

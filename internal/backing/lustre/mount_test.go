@@ -17,6 +17,7 @@ import (
 	"github.com/lexfs/lexfs/internal/locks"
 	"github.com/lexfs/lexfs/internal/preload"
 	"github.com/lexfs/lexfs/internal/previous"
+	"github.com/lexfs/lexfs/internal/process"
 )
 
 // These tests serve mounts of the fake, and other processes use them.
@@ -39,9 +40,10 @@ func serve(t *testing.T, s lustre.Striping) mounted {
 	for i, n := range m.startJob(t, s) {
 		dir := t.TempDir()
 		server := must(fusefs.Mount(fusefs.Config{Mountpoint: dir, Node: n.Node, Locks: locks.New(n.wire), Backing: n.backing,
-			Blocks:   checkpoint.NewMount(checkpoint.MountConfig{Node: n.Node, Wire: n.wire, Backing: n.backing, Job: "job"}),
-			Previous: previous.New(previous.Config{Node: n.Node, Wire: n.wire, Backing: n.backing, Job: "job"}),
-			Log:      zerolog.New(log).Level(zerolog.WarnLevel)}))
+			Blocks:    checkpoint.NewMount(checkpoint.MountConfig{Node: n.Node, Wire: n.wire, Backing: n.backing, Job: "job"}),
+			Previous:  previous.New(previous.Config{Node: n.Node, Wire: n.wire, Backing: n.backing, Job: "job"}),
+			Processes: process.NewTable(dir),
+			Log:       zerolog.New(log).Level(zerolog.WarnLevel)}))
 		t.Cleanup(func() { jobtest.ForceUnmount(dir); <-server.Done() })
 		m.env = append(m.env, string(rune('A'+i))+"="+dir)
 	}

@@ -14,9 +14,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
-	"github.com/lexfs/lexfs/internal/checkpoint/process"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
 	"github.com/lexfs/lexfs/internal/checkpoint/spans"
+	"github.com/lexfs/lexfs/internal/process"
 )
 
 const ranks, blockSize = 3, 8

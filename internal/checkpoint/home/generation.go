@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
-	"github.com/lexfs/lexfs/internal/checkpoint/process"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
 	"github.com/lexfs/lexfs/internal/checkpoint/spans"
+	"github.com/lexfs/lexfs/internal/process"
 )
 
 type generationState uint8

@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/lexfs/lexfs/internal/checkpoint/process"
+	"github.com/lexfs/lexfs/internal/process"
 )
 
 // Under a rule with an offset, the application writes the header to the final name itself: before its blocks,

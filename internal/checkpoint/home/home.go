@@ -33,10 +33,10 @@ import (
 
 	"github.com/lexfs/lexfs/internal/backing"
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
-	"github.com/lexfs/lexfs/internal/checkpoint/process"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
 	"github.com/lexfs/lexfs/internal/checkpoint/spans"
 	"github.com/lexfs/lexfs/internal/coalesce"
+	"github.com/lexfs/lexfs/internal/process"
 )
 
 // Storage is the files of one rule.

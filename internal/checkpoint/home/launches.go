@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/lexfs/lexfs/internal/checkpoint/process"
+	"github.com/lexfs/lexfs/internal/process"
 )
 
 // This file decides which generation a block belongs to. Each rank passes through the generations in order,

@@ -4,8 +4,8 @@ import (
 	"math"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
-	"github.com/lexfs/lexfs/internal/checkpoint/process"
 	"github.com/lexfs/lexfs/internal/checkpoint/spans"
+	"github.com/lexfs/lexfs/internal/process"
 )
 
 // MaxSpans keeps a message, with its prefix, within what the wire carries.

@@ -5,8 +5,8 @@ import (
 	"slices"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
-	"github.com/lexfs/lexfs/internal/checkpoint/process"
 	"github.com/lexfs/lexfs/internal/checkpoint/spans"
+	"github.com/lexfs/lexfs/internal/process"
 )
 
 // A rank that leaves a block short or open and then writes it anew is either trying the same dump again or starting
