@@ -61,8 +61,10 @@ static void reopen(struct file *f) {
   int flags = f->amode & MPI_MODE_RDONLY ? O_RDONLY : f->amode & MPI_MODE_WRONLY ? O_WRONLY : O_RDWR;
   /* Without O_DIRECT, lexfs would let a descriptor that only reads use the page cache. */
   int fd = TEMP_FAILURE_RETRY(open(f->absolute, flags | O_CLOEXEC | O_DIRECT)), limit = descriptor_limit();
-  /* A new descriptor gets the lowest free number, so a high one shows that few are left. */
-  if (fd >= 0 || errno == EMFILE) allowance = fd >= 0 && fd < limit - limit / 4 ? limit / SHARE_OF_LIMIT : 0;
+  /* A new descriptor gets the lowest free number, so a high one in use shows that few are left. This one's own
+   * number does not tell: it may have filled a gap that trim made. */
+  int high = limit - limit / 4;
+  if (fd >= 0 || errno == EMFILE) allowance = fd >= 0 && fcntl(high, F_GETFD) < 0 ? limit / SHARE_OF_LIMIT : 0;
   if (fd < 0) return;
   if (!takes_views(fd) || !is_file(f, fd)) {
     close(fd);
