@@ -10,6 +10,10 @@ import (
 	"github.com/lexfs/lexfs/shuffle/internal/proto"
 )
 
+// smallestCached is the size below which a file is cheap to load again, and its table, which the budget does not
+// count, would be large beside its bytes.
+const smallestCached = 64 << 10
+
 // version names the contents of a backing file, cut into extents of one size.
 type version struct {
 	ino     uint64
@@ -62,7 +66,8 @@ func (f *File) endEpoch(unchanged bool) {
 		return
 	}
 	o, extents := f.owner, t.sorted()
-	keep := unchanged && t.end.Load() == 0 && t.version.measure.Aged && t.version.measure.Links > 0
+	m := t.version.measure
+	keep := unchanged && t.end.Load() == 0 && m.Aged && m.Links > 0 && m.Size >= smallestCached
 	for _, e := range extents {
 		e.mu.Lock()
 		if keep && e.loaded {
