@@ -180,7 +180,7 @@ func TestAFailedFlushIsKnownEverywhereWithoutASync(t *testing.T) {
 		return nil
 	}})
 	handles := []*Handle{j.open(0, "f", os.O_RDWR|os.O_CREATE), j.open(2, "f", os.O_RDWR)}
-	j.write(handles[0], extent, noise(1, extent))
+	_ = handles[0].Write(layout.Identity, extent, noise(1, extent)) // the flush may fail before this returns
 	j.eventually("the other openers know", func() bool { return handles[0].file.Err() != nil && handles[1].file.Err() != nil })
 	for i, h := range append(handles, j.open(3, "f", os.O_RDWR)) {
 		if err := h.Write(layout.Identity, 0, []byte{1}); !errors.Is(err, unix.EDQUOT) || err.Error() != "node 1: write f: disk quota exceeded" {

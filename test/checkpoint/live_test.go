@@ -39,7 +39,11 @@ func TestCheckAgreesInsideAndOutsideAMount(t *testing.T) {
 			write(0, "c.1.0")
 			write(1, "c.1.1")
 			shell(t, nil, "lexfs", "sync", job.Mounts[0])
-			write(1, "sub/flying")
+			flying, err := os.Create(job.Path(1, "sub/flying")) // it would be synced soon after a close
+			must(t, err)
+			defer flying.Close()
+			_, err = flying.WriteString("ab")
+			must(t, err)
 			write(1, "c.2.1")
 
 			want := map[string]string{"synced": "unverified", "c.1.lat": "complete", "sub/flying": "incomplete", "c.2.lat": "incomplete"}
@@ -69,6 +73,7 @@ func TestCheckAgreesInsideAndOutsideAMount(t *testing.T) {
 				daemon.Signal(syscall.SIGKILL)
 			}
 			job.Wait()
+			flying.Close()
 			expectVerdicts(t, job.Backing, 1, want, flags...)
 			join := append([]string{"convert", "join", job.Backing, t.TempDir(), "--rules", rulesFile(t, rule("sub/flying", "g", "2", "1", 1))}, flags...)
 			must(t, os.Truncate(job.Backing+"/sub/flying", 2))

@@ -67,6 +67,7 @@ func daemonDies(t *testing.T, j *jobtest.Job, victim int, strike func()) {
 	var open []file
 	for i := range 12 {
 		f := r.open(j.Path(a, fmt.Sprint("open", i)))
+		r.open(j.Path(b, fmt.Sprint("open", i))) // a file of one node would have no other owner
 		for e := range int64(3) {
 			must(t, f.write(2, e*extent, piece))
 		}

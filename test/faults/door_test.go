@@ -173,6 +173,7 @@ func (r doorRank) daemonDies(t *testing.T) {
 // The door carries no errors, so this one must reach the rank through the mount.
 func (r doorRank) ownerDies(t *testing.T) {
 	j := jobtest.Start(t, options(2, quickDeath))
+	newRank(t).open(j.Path(1, "f")) // a file of one node would have no other owner
 	rank := r.start(t, "stopped-writing", 1, 0, j.Path(0, "f"))
 	awaitStop(t, rank)
 	j.Daemons[1].Signal(syscall.SIGKILL)
