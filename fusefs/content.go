@@ -19,8 +19,9 @@ type content interface {
 	Allocate(mode uint32, off, n int64) error
 	Stat() (unix.Stat_t, error)
 	Inode() backing.Inode
-	Flush() error
-	// Abandon is Flush for a writer that was killed, and so may not have finished.
+	// Close is close(2) of one descriptor. Its duplicates may go on.
+	Close() error
+	// Abandon is Close for a writer that was killed, and so may not have finished.
 	Abandon() error
 	Sync() error
 	Release() error
@@ -31,7 +32,7 @@ type shuffled struct{ *shuffle.Handle }
 
 func (s shuffled) Abandon() error {
 	s.Interrupt()
-	return s.Flush()
+	return s.Close()
 }
 
 // block is one rank's block of a checkpoint.
@@ -61,5 +62,5 @@ func (b block) Allocate(mode uint32, _, _ int64) error {
 }
 
 func (b block) Inode() backing.Inode { return "" }
-func (b block) Flush() error         { return b.Close(0, false) }
-func (b block) Abandon() error       { return b.Close(0, true) }
+func (b block) Close() error         { return b.Block.Close(0, false) }
+func (b block) Abandon() error       { return b.Block.Close(0, true) }

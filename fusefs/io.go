@@ -71,7 +71,7 @@ func (fs *filesystem) write(h *handle, w writeRequest) (done int, err error) {
 	case w.flags&^h.flags&unix.O_DSYNC != 0: // pwritev2 asks it of one write
 		err = h.content.Sync()
 	case w.mapped: // a mapping's pages, which no close need follow
-		err = h.content.Flush()
+		err = h.content.Close()
 	}
 	return done, err
 }
@@ -165,7 +165,7 @@ func (fs *filesystem) truncatePath(k inodes.Kind, path string, size int64, threa
 		return err
 	}
 	defer fs.discard(h)
-	return errors.Join(fs.resize(h, path, size), h.content.Flush())
+	return errors.Join(fs.resize(h, path, size), h.content.Close())
 }
 
 // undescribe removes the description of a checkpoint that is about to be changed in place.

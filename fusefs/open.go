@@ -226,11 +226,11 @@ func (fs *filesystem) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 	writer := h.writer.Load()
 	killed := writer != 0 && writerKilled(in.Pid, writer)
 	if b, ok := h.content.(block); ok {
-		err = b.Close(in.Pid, killed)
+		err = b.Block.Close(in.Pid, killed)
 	} else if killed {
 		err = h.content.Abandon()
 	} else {
-		err = h.content.Flush()
+		err = h.content.Close()
 	}
 	// Only Release would say that no duplicate is left, and a crash before it would blame a file that is whole.
 	if s, ok := h.content.(shuffled); ok && !killed && h.synced.Load() && fs.writerIsDone(h, in.Pid) {

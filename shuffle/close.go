@@ -15,9 +15,9 @@ const shortestPause = 30 * time.Millisecond
 
 var longestPause = 500 * time.Millisecond
 
-// Flush is close(2) of one descriptor: the owners have this handle's bytes when it returns. If no other
+// Close is close(2) of one descriptor: the owners have this handle's bytes when it returns. If no other
 // handle in the job has unclosed writes, the file is drained too.
-func (h *Handle) Flush() error {
+func (h *Handle) Close() error {
 	f := h.file
 	err := h.closeWrites(!h.blocks && !f.node.cfg.Background)
 	f.mu.Lock()
@@ -80,7 +80,7 @@ func (h *Handle) Release() error {
 		return nil
 	}
 	f := h.file
-	err := h.Flush()
+	err := h.Close()
 	h.out.stop()
 	h.ahead.stop(f.node)
 	f.tellEnded(f.remove(h))

@@ -61,7 +61,7 @@ func TestRanksThatWriteAtOnceReadTheirOwnBytes(t *testing.T) {
 					clear(part[:run])
 					err = h.Allocate(unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, at(lo), run)
 				case op < 18:
-					err = h.Flush()
+					err = h.Close()
 				case op < 19:
 					err = h.Drain()
 				default:

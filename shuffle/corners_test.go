@@ -63,7 +63,7 @@ func TestEveryCloseOfAHandleWaitsForItsBytes(t *testing.T) {
 	batches.armed.Store(true)
 	j.write(h, extent, []byte("in a batch"))
 	closeAndLook := func() error {
-		if err := h.Flush(); err != nil || j.nodes[0].Stats().Total.BytesSent > 0 {
+		if err := h.Close(); err != nil || j.nodes[0].Stats().Total.BytesSent > 0 {
 			return err
 		}
 		return errors.New("a close returned before the owner had the bytes")

@@ -121,7 +121,7 @@ func (m *model) step() (err error) {
 	case op < 83:
 		return m.stat(node, h)
 	case op < 87:
-		return h.Flush()
+		return h.Close()
 	case op < 90:
 		if err := h.Sync(); err != nil {
 			return err

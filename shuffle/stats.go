@@ -8,14 +8,6 @@ import (
 	"github.com/lexfs/lexfs/internal/wire"
 )
 
-// These are for the packages that have yet to import counters.
-type (
-	Counters  = counters.Counters
-	FileStats = counters.FileStats
-	Stats     = counters.Stats
-	Failure   = counters.Failure
-)
-
 const (
 	// A node keeps the figures of its latest maxLarge files that were at least largeFile long.
 	largeFile = 1 << 20

@@ -34,7 +34,7 @@ func TestAnErrorSticksToItsFileOnEveryNode(t *testing.T) {
 				armed.Store(true)
 				_ = handles[0].Write(layout.Identity, 0, noise(1, 50_000)) // it may see the error already
 				for _, h := range handles {
-					for call, err := range []error{h.Sync(), h.Sync(), h.Write(layout.Identity, 0, []byte{1}), h.Flush(), h.Release()} {
+					for call, err := range []error{h.Sync(), h.Sync(), h.Write(layout.Identity, 0, []byte{1}), h.Close(), h.Release()} {
 						if !errors.Is(err, errno) {
 							t.Errorf("call %d on node %d: %v", call, h.file.node.cfg.Node, err)
 						}

@@ -16,7 +16,7 @@ import (
 )
 
 // Write writes p at a packed offset of a view. It keeps no reference to p. When it returns, every node
-// can read the bytes; those of a block, after Flush.
+// can read the bytes; those of a block, after Close.
 func (h *Handle) Write(v *layout.View, packed int64, p []byte) error {
 	if err := checkRange(v, packed, len(p)); err != nil {
 		return err

@@ -219,7 +219,7 @@ func (m *Mount) copyToFile(in io.ReaderAt, to string, source home.LookReply) err
 		return err
 	}
 	err = copyAll(in, source.Size, func(p []byte, off int64) error { return file.Write(layout.Identity, off, p) })
-	if err = errors.Join(err, file.Flush(), file.Release()); err == nil {
+	if err = errors.Join(err, file.Close(), file.Release()); err == nil {
 		err = m.renameReal(hidden, to, unix.Stat_t{Mode: unix.S_IFREG}, 0, nil)
 	}
 	if err != nil {

@@ -166,7 +166,7 @@ func (s *storage) CopyBlock(from, to string, rank int64) error {
 	}
 	sink := summing(nil)
 	sink.Sites = file.Write
-	return errors.Join(s.pour(from, true, rank, spans.Set{{0, s.array.BlockSize(rank)}}, sink), file.Flush(), file.Release())
+	return errors.Join(s.pour(from, true, rank, spans.Set{{0, s.array.BlockSize(rank)}}, sink), file.Close(), file.Release())
 }
 
 func (s *storage) ReadHeader(name string) (h home.Header, err error) {
@@ -185,7 +185,7 @@ func (s *storage) WriteHeader(name string, h home.Header) error {
 	if err != nil {
 		return ifPresent(err)
 	}
-	err = errors.Join(file.Write(layout.Identity, 0, h.Bytes), file.Flush(), file.Sync())
+	err = errors.Join(file.Write(layout.Identity, 0, h.Bytes), file.Close(), file.Sync())
 	if err == nil && h.Mtime != (unix.Timespec{}) {
 		_ = file.Inode().SetTimes(unix.Timespec{Nsec: unix.UTIME_OMIT}, h.Mtime) // only its owner may
 	}

@@ -186,7 +186,7 @@ func (b *Block) handIn(rank int64, e home.Ending) error {
 			continue
 		}
 		if s.file != nil && s.file != flushed {
-			flushed, b.err = s.file, cmp.Or(b.err, s.file.Flush())
+			flushed, b.err = s.file, cmp.Or(b.err, s.file.Close())
 		}
 		r := home.HandInRequest{Target: home.Target{Key: b.target.Key, Rank: s.rank}, Handle: b.id, Ticket: s.ticket,
 			Written: s.written, Wrong: s.wrong, Sums: s.sums, Prefix: s.prefix, Private: s.private, Ending: e, Wait: !b.mount.config.Background}

@@ -159,6 +159,6 @@ func (*File) Truncate(int64) error                { return unix.EINVAL }
 func (*File) Allocate(uint32, int64, int64) error { return unix.EINVAL }
 func (*File) Stat() (unix.Stat_t, error)          { return Stat(), nil }
 func (*File) Inode() backing.Inode                { return "" }
-func (*File) Flush() error                        { return nil }
+func (*File) Close() error                        { return nil }
 func (*File) Abandon() error                      { return nil }
 func (*File) Sync() error                         { return nil }

@@ -7,9 +7,9 @@ import (
 	"time"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/home"
+	"github.com/lexfs/lexfs/internal/counters"
 	"github.com/lexfs/lexfs/internal/report"
 	"github.com/lexfs/lexfs/internal/wire"
-	"github.com/lexfs/lexfs/shuffle"
 )
 
 // stageGrace is how long --fail-fast lets a checkpoint lie unfinished once every rank has closed its block.
@@ -57,7 +57,7 @@ func (d *Daemon) print(p report.Problem) {
 	}
 }
 
-func (d *Daemon) onFailure(shuffle.Failure) {
+func (d *Daemon) onFailure(counters.Failure) {
 	if a := &d.alerts; d.cfg.FailFast {
 		a.ownFailure.Do(func() {
 			a.outbox <- func() { _, _ = methodFailed.Call(d.wire, 0, none{}) } // the supervisor notices the death of node 0
@@ -78,7 +78,7 @@ func (d *Daemon) serveAlerts() {
 	methodFailed.Serve(d.wire, func(int, none) (none, error) { a.failed.fire(none{}); return none{}, nil })
 	d.wire.OnDead(func(node int) {
 		if node != wire.Supervisor {
-			d.onFailure(shuffle.Failure{})
+			d.onFailure(counters.Failure{})
 		}
 	})
 	methodAwaitFailure.Serve(d.wire, func(int, none) (bool, error) {

@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/partial"
+	"github.com/lexfs/lexfs/internal/counters"
 	"github.com/lexfs/lexfs/internal/wire"
-	"github.com/lexfs/lexfs/shuffle"
 )
 
 // Real daemons are tested in test/faults. This reaches a moment that killing one would seldom hit.
@@ -41,7 +41,7 @@ func TestTheCoordinatorDiesHavingLetSomeGo(t *testing.T) {
 			if node == 2 { // the only one that did not hear of the round's end
 				_, err = barriers[node].wait(barrierRequest{Round: roundStopped})
 			}
-			own := problems{Failures: []shuffle.Failure{{Path: fmt.Sprint("f", node)}}}
+			own := problems{Failures: []counters.Failure{{Path: fmt.Sprint("f", node)}}}
 			p, lastErr := barriers[node].wait(barrierRequest{Round: roundStored, Problems: own})
 			if err = errors.Join(err, lastErr); err != nil || !slices.Equal(p.Problems.Dead, []int{0}) || len(p.Problems.Failures) != nodes-1 {
 				t.Errorf("node %d was told %+v, %v", node, p, err)
@@ -54,8 +54,8 @@ func TestTheCoordinatorDiesHavingLetSomeGo(t *testing.T) {
 func TestProblems(t *testing.T) {
 	v := problems{Dead: []int{7, 9}}
 	v.merge(problems{Dead: []int{0, 1, 2, 7}})
-	v.add(shuffle.Failure{Path: partial.Name("j", "dir/ckpt"), Node: 3, Cause: "disk full"}, shuffle.Failure{Path: "dir/ckpt", Cause: "later"})
-	v.add(shuffle.Failure{Path: "a\nb", Cause: "lost"})
+	v.add(counters.Failure{Path: partial.Name("j", "dir/ckpt"), Node: 3, Cause: "disk full"}, counters.Failure{Path: "dir/ckpt", Cause: "later"})
+	v.add(counters.Failure{Path: "a\nb", Cause: "lost"})
 	v.addError(4, errors.New("sync: disk full"))
 	v.addError(5, errors.New("its own"))
 	want := `
@@ -67,7 +67,7 @@ func TestProblems(t *testing.T) {
 		t.Errorf("got %s\nwant %s", got, want)
 	}
 	for i := range 10 * maxFailures {
-		v.add(shuffle.Failure{Path: fmt.Sprintf("%4096d", i), Cause: strings.Repeat("x", 1<<16)})
+		v.add(counters.Failure{Path: fmt.Sprintf("%4096d", i), Cause: strings.Repeat("x", 1<<16)})
 	}
 	if text := v.String(); len(text) > wire.MaxHead*3/4 || !strings.HasSuffix(text, "and more") {
 		t.Errorf("the problems of many files take %d bytes", len(text))

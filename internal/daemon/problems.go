@@ -8,11 +8,11 @@ import (
 	"strings"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/partial"
+	"github.com/lexfs/lexfs/internal/counters"
 	"github.com/lexfs/lexfs/internal/exit"
 	"github.com/lexfs/lexfs/internal/printable"
 	"github.com/lexfs/lexfs/internal/report"
 	"github.com/lexfs/lexfs/internal/state"
-	"github.com/lexfs/lexfs/shuffle"
 )
 
 // These keep the problems within one message.
@@ -23,20 +23,20 @@ const (
 
 // problems is what has gone wrong in a job. The zero value says that nothing has.
 type problems struct {
-	Dead     []int             // ascending
-	Failures []shuffle.Failure // one for each file; one without a path is a node's own
-	More     bool              // there were too many failures to list
+	Dead     []int              // ascending
+	Failures []counters.Failure // one for each file; one without a path is a node's own
+	More     bool               // there were too many failures to list
 }
 
 func (v *problems) bad() bool { return len(v.Dead)+len(v.Failures) > 0 }
 
-func (v *problems) add(failures ...shuffle.Failure) {
+func (v *problems) add(failures ...counters.Failure) {
 	for _, f := range failures {
 		f.Cause = f.Cause[:min(len(f.Cause), maxCause)]
 		if _, final, ok := partial.Parse(path.Base(f.Path)); ok {
 			f.Path = path.Join(path.Dir(f.Path), final)
 		}
-		same := func(old shuffle.Failure) bool { return old.Path == f.Path && (f.Path != "" || old.Cause == f.Cause) }
+		same := func(old counters.Failure) bool { return old.Path == f.Path && (f.Path != "" || old.Cause == f.Cause) }
 		switch {
 		case slices.ContainsFunc(v.Failures, same):
 		case len(v.Failures) == maxFailures:
@@ -49,7 +49,7 @@ func (v *problems) add(failures ...shuffle.Failure) {
 
 func (v *problems) addError(node int, err error) {
 	if err != nil && !v.explained(err.Error()) {
-		v.add(shuffle.Failure{Node: node, Cause: err.Error()})
+		v.add(counters.Failure{Node: node, Cause: err.Error()})
 	}
 }
 
@@ -57,7 +57,7 @@ func (v *problems) addError(node int, err error) {
 func (v *problems) addRecords(records []state.Record) {
 	for _, r := range records {
 		if r.Kind >= state.InFlight {
-			v.add(shuffle.Failure{Path: r.Path, Node: r.Node, Cause: cmp.Or(r.Cause, "it was in flight when a daemon died")})
+			v.add(counters.Failure{Path: r.Path, Node: r.Node, Cause: cmp.Or(r.Cause, "it was in flight when a daemon died")})
 		}
 	}
 }
@@ -90,7 +90,7 @@ func (v *problems) String() string {
 
 // explained reports a node's error that only repeats a file's.
 func (v *problems) explained(cause string) bool {
-	return slices.ContainsFunc(v.Failures, func(f shuffle.Failure) bool { return f.Path != "" && strings.Contains(cause, f.Cause) })
+	return slices.ContainsFunc(v.Failures, func(f counters.Failure) bool { return f.Path != "" && strings.Contains(cause, f.Cause) })
 }
 
 // err is the error with which a command ends, or nil.

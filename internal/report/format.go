@@ -7,8 +7,8 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/lexfs/lexfs/internal/counters"
 	"github.com/lexfs/lexfs/internal/size"
-	"github.com/lexfs/lexfs/shuffle"
 )
 
 // crossing estimates what a call spends in the kernel on its way to the daemon
@@ -17,7 +17,7 @@ const crossing = 15 * time.Microsecond
 
 // stages says where the time went. Calls overlap, so the stages can add up to
 // more than the time on the clock.
-func stages(c shuffle.Counters) string {
+func stages(c counters.Counters) string {
 	// What is left of a write call is the handling of its request and the local copy.
 	fuse := max(0, c.Busy-c.Exchange-c.MemoryWait) + time.Duration(c.WritesIn+c.Reads)*crossing
 	return fmt.Sprintf("FUSE about %s, exchange %s, waiting for memory %s, backing %s",
@@ -37,11 +37,11 @@ func calls(noun string, count, bytes int64) string {
 	return fmt.Sprintf("%s %ss of %s", humanize.Comma(count), noun, size.Format(bytes/count))
 }
 
-func writes(c shuffle.Counters) string {
+func writes(c counters.Counters) string {
 	return calls("write", c.WritesIn, c.BytesIn) + " in, " + calls("write", c.WritesOut, c.BytesOut) + " out"
 }
 
-func reads(c shuffle.Counters) string {
+func reads(c counters.Counters) string {
 	if c.Reads == 0 {
 		return "none"
 	}

@@ -8,56 +8,56 @@ import (
 	"time"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/home"
+	"github.com/lexfs/lexfs/internal/counters"
 	"github.com/lexfs/lexfs/internal/wire"
-	"github.com/lexfs/lexfs/shuffle"
 )
 
 // Node is a snapshot of one daemon.
 type Node struct {
-	Job         string            `json:"job"`
-	Host        string            `json:"host"`
-	Addr        string            `json:"addr"`
-	Node        int               `json:"node"`
-	Nodes       int               `json:"nodes"`
-	Dead        []int             `json:"dead"` // peers that this node has given up on
-	Uptime      time.Duration     `json:"uptime_ns"`
-	Shuffle     shuffle.Stats     `json:"shuffle"`
-	Wire        wire.Stats        `json:"wire"`
-	Views       int64             `json:"views"`      // installed by the interposer
-	DoorBytes   int64             `json:"door_bytes"` // written or read through the side door
-	Attempts    int64             `json:"attempts"`   // to use a file, whether or not they were refused
-	PeakRSS     int64             `json:"peak_rss"`
-	CPU         time.Duration     `json:"cpu_ns"`
-	Goroutines  int               `json:"goroutines"`
-	Descriptors int               `json:"descriptors"`
-	Failures    []shuffle.Failure `json:"failures"`
-	Warnings    []string          `json:"warnings"`
-	Unfinished  []home.Progress   `json:"unfinished"` // checkpoints that have their home here
+	Job         string             `json:"job"`
+	Host        string             `json:"host"`
+	Addr        string             `json:"addr"`
+	Node        int                `json:"node"`
+	Nodes       int                `json:"nodes"`
+	Dead        []int              `json:"dead"` // peers that this node has given up on
+	Uptime      time.Duration      `json:"uptime_ns"`
+	Shuffle     counters.Stats     `json:"shuffle"`
+	Wire        wire.Stats         `json:"wire"`
+	Views       int64              `json:"views"`      // installed by the interposer
+	DoorBytes   int64              `json:"door_bytes"` // written or read through the side door
+	Attempts    int64              `json:"attempts"`   // to use a file, whether or not they were refused
+	PeakRSS     int64              `json:"peak_rss"`
+	CPU         time.Duration      `json:"cpu_ns"`
+	Goroutines  int                `json:"goroutines"`
+	Descriptors int                `json:"descriptors"`
+	Failures    []counters.Failure `json:"failures"`
+	Warnings    []string           `json:"warnings"`
+	Unfinished  []home.Progress    `json:"unfinished"` // checkpoints that have their home here
 }
 
 // Job is the sum of its nodes, and the object that lexfs status --json prints.
 type Job struct {
-	Job        string            `json:"job"`
-	Nodes      int               `json:"nodes"`
-	Missing    []int             `json:"missing"` // nodes that gave no snapshot
-	Memory     int64             `json:"memory"`
-	MemoryUsed int64             `json:"memory_used"`
-	OpenFiles  int               `json:"open_files"` // a file counts once for each node that has it open
-	Total      shuffle.Counters  `json:"total"`
-	Files      []File            `json:"files"` // oldest first
-	Failures   []shuffle.Failure `json:"failures"`
-	Peers      []Node            `json:"peers"`
+	Job        string             `json:"job"`
+	Nodes      int                `json:"nodes"`
+	Missing    []int              `json:"missing"` // nodes that gave no snapshot
+	Memory     int64              `json:"memory"`
+	MemoryUsed int64              `json:"memory_used"`
+	OpenFiles  int                `json:"open_files"` // a file counts once for each node that has it open
+	Total      counters.Counters  `json:"total"`
+	Files      []File             `json:"files"` // oldest first
+	Failures   []counters.Failure `json:"failures"`
+	Peers      []Node             `json:"peers"`
 }
 
 // File is the whole job's work on one file.
 type File struct {
-	shuffle.FileStats
+	counters.FileStats
 	Writers int `json:"writers"` // nodes
 }
 
 // Sum adds up the nodes' snapshots.
 func Sum(nodes []Node) Job {
-	job := Job{Missing: []int{}, Files: sumFiles(nodes), Failures: []shuffle.Failure{}, Peers: slices.Clone(nodes)}
+	job := Job{Missing: []int{}, Files: sumFiles(nodes), Failures: []counters.Failure{}, Peers: slices.Clone(nodes)}
 	slices.SortFunc(job.Peers, func(a, b Node) int { return cmp.Compare(a.Node, b.Node) })
 	answered, failed := map[int]bool{}, map[[2]string]bool{}
 	for _, n := range job.Peers {
@@ -90,7 +90,7 @@ func sumFiles(nodes []Node) []File {
 			if !ok {
 				i = len(files)
 				index[share.ID] = i
-				files = append(files, File{FileStats: shuffle.FileStats{ID: share.ID, Path: share.Path}})
+				files = append(files, File{FileStats: counters.FileStats{ID: share.ID, Path: share.Path}})
 			}
 			files[i].add(share)
 		}
@@ -119,7 +119,7 @@ func joinReadings(files []File) []File {
 	return joined
 }
 
-func (f *File) add(share shuffle.FileStats) {
+func (f *File) add(share counters.FileStats) {
 	f.Add(share.Counters)
 	f.Size = max(f.Size, share.Size)
 	if share.WritesIn > 0 {

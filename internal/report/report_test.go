@@ -13,20 +13,20 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/partial"
+	"github.com/lexfs/lexfs/internal/counters"
 	"github.com/lexfs/lexfs/internal/exit"
-	"github.com/lexfs/lexfs/shuffle"
 )
 
 const mib = 1 << 20
 
 // job is a node for each share of one file, on which work went on for two seconds.
-func job(path string, shares ...shuffle.Counters) []Node {
+func job(path string, shares ...counters.Counters) []Node {
 	var nodes []Node
 	start := time.Unix(1000, 0)
 	for i, c := range shares {
-		file := shuffle.FileStats{ID: 1, Path: path, First: start, Last: start.Add(2 * time.Second), Counters: c}
+		file := counters.FileStats{ID: 1, Path: path, First: start, Last: start.Add(2 * time.Second), Counters: c}
 		nodes = append(nodes, Node{Job: "7", Node: i, Nodes: len(shares), Uptime: 10 * time.Second,
-			Shuffle: shuffle.Stats{Total: c, Files: []shuffle.FileStats{file}}})
+			Shuffle: counters.Stats{Total: c, Files: []counters.FileStats{file}}})
 	}
 	return nodes
 }
@@ -38,14 +38,14 @@ func summary(nodes []Node) string {
 }
 
 func TestSummaryAddsUpTheNodes(t *testing.T) {
-	share := shuffle.Counters{WritesIn: 100, BytesIn: 100 * mib, ViewBytes: 100 * mib, WritesOut: 25, BytesOut: 100 * mib,
+	share := counters.Counters{WritesIn: 100, BytesIn: 100 * mib, ViewBytes: 100 * mib, WritesOut: 25, BytesOut: 100 * mib,
 		Busy: time.Second, Exchange: 600 * time.Millisecond, MemoryWait: 100 * time.Millisecond, Backing: 2 * time.Second}
 	want := "lexfs: a.lat: wrote 200 MiB: 200 writes of 1 MiB in, 50 writes of 4 MiB out; 104.9 MB/s over 2.000 s\n" +
 		"lexfs:   time in calls: FUSE about 0.603 s, exchange 1.200 s, waiting for memory 0.200 s, backing 4.000 s\n"
 	if got := summary(job("a.lat", share, share)); got != want {
 		t.Errorf("got\n%swant\n%s", got, want)
 	}
-	if got := summary(job("small", shuffle.Counters{WritesIn: 999, BytesIn: 999})); got != "" {
+	if got := summary(job("small", counters.Counters{WritesIn: 999, BytesIn: 999})); got != "" {
 		t.Errorf("a small file gave %q", got)
 	}
 	if got := summary(job("a\nlexfs: \x1b[2J", share)); strings.Count(got, "\n") != 2 || strings.Contains(got, "\x1b") {
@@ -54,7 +54,7 @@ func TestSummaryAddsUpTheNodes(t *testing.T) {
 }
 
 func TestReadingsShareALineUntilTheFileIsWritten(t *testing.T) {
-	read, written := shuffle.Counters{Reads: 1, BytesRead: mib}, shuffle.Counters{WritesIn: 1, BytesIn: mib}
+	read, written := counters.Counters{Reads: 1, BytesRead: mib}, counters.Counters{WritesIn: 1, BytesIn: mib}
 	nodes := job("f", read, read, written, written, read)
 	for i := range nodes {
 		nodes[i].Shuffle.Files[0].ID = uint64(i)
@@ -71,15 +71,15 @@ func TestReadingsShareALineUntilTheFileIsWritten(t *testing.T) {
 func TestAdvice(t *testing.T) {
 	all := []string{"--mpi", "in a rule", "--memory", "passthrough"}
 	for name, c := range map[string]struct {
-		shares []shuffle.Counters
+		shares []counters.Counters
 		want   []string
 	}{
-		"small writes":     {[]shuffle.Counters{{WritesIn: 1024, BytesIn: 4 * mib, WritesOut: 1}}, all[:2]},
-		"a rule is in use": {[]shuffle.Counters{{WritesIn: 1024, BytesIn: 4 * mib, ViewBytes: 4 * mib, WritesOut: 1}}, nil},
-		"early flushes":    {[]shuffle.Counters{{WritesIn: 8, BytesIn: 8 * mib, WritesOut: 6, PartialFlushes: 4}}, all[2:3]},
-		"a slow backing":   {[]shuffle.Counters{{WritesIn: 8, BytesIn: 8 * mib, WritesOut: 2, MemoryWait: time.Hour}}, nil},
-		"a lone writer":    {[]shuffle.Counters{{WritesIn: 8, BytesIn: 8 * mib, BytesSent: 4 * mib}, {WritesOut: 1}}, all[3:]},
-		"only reads":       {[]shuffle.Counters{{Reads: 8, BytesRead: 8 * mib}}, nil},
+		"small writes":     {[]counters.Counters{{WritesIn: 1024, BytesIn: 4 * mib, WritesOut: 1}}, all[:2]},
+		"a rule is in use": {[]counters.Counters{{WritesIn: 1024, BytesIn: 4 * mib, ViewBytes: 4 * mib, WritesOut: 1}}, nil},
+		"early flushes":    {[]counters.Counters{{WritesIn: 8, BytesIn: 8 * mib, WritesOut: 6, PartialFlushes: 4}}, all[2:3]},
+		"a slow backing":   {[]counters.Counters{{WritesIn: 8, BytesIn: 8 * mib, WritesOut: 2, MemoryWait: time.Hour}}, nil},
+		"a lone writer":    {[]counters.Counters{{WritesIn: 8, BytesIn: 8 * mib, BytesSent: 4 * mib}, {WritesOut: 1}}, all[3:]},
+		"only reads":       {[]counters.Counters{{Reads: 8, BytesRead: 8 * mib}}, nil},
 	} {
 		got := summary(job("f", c.shares...))
 		for _, remedy := range all {
@@ -91,11 +91,11 @@ func TestAdvice(t *testing.T) {
 }
 
 func TestStatus(t *testing.T) {
-	before := job("f", shuffle.Counters{WritesIn: 1, BytesIn: 90e6}, shuffle.Counters{}, shuffle.Counters{})
-	now := job("f", shuffle.Counters{WritesIn: 2, BytesIn: 100e6}, shuffle.Counters{}, shuffle.Counters{})[:2]
+	before := job("f", counters.Counters{WritesIn: 1, BytesIn: 90e6}, counters.Counters{}, counters.Counters{})
+	now := job("f", counters.Counters{WritesIn: 2, BytesIn: 100e6}, counters.Counters{}, counters.Counters{})[:2]
 	for i := range now {
 		now[i].Uptime += 2 * time.Second
-		now[i].Failures = []shuffle.Failure{{Path: "f", Node: 2, Cause: "no space"}}
+		now[i].Failures = []counters.Failure{{Path: "f", Node: 2, Cause: "no space"}}
 	}
 	var out strings.Builder
 	Status(&out, now, before)
@@ -107,9 +107,9 @@ func TestStatus(t *testing.T) {
 }
 
 func TestStatusListsLargeFilesFirst(t *testing.T) {
-	nodes := job("large", shuffle.Counters{WritesIn: 1, BytesIn: 90e6})
+	nodes := job("large", counters.Counters{WritesIn: 1, BytesIn: 90e6})
 	for id := range uint64(2 * statusFiles) {
-		nodes[0].Shuffle.Files = append(nodes[0].Shuffle.Files, shuffle.FileStats{ID: 100 + id, Path: fmt.Sprint("log", id), First: time.Now()})
+		nodes[0].Shuffle.Files = append(nodes[0].Shuffle.Files, counters.FileStats{ID: 100 + id, Path: fmt.Sprint("log", id), First: time.Now()})
 	}
 	var out strings.Builder
 	if Status(&out, nodes, nil); !strings.Contains(out.String(), "\n\nlarge: wrote") || !strings.Contains(out.String(), "(11 more files") {
@@ -139,7 +139,7 @@ func TestEachProblemHasOnePlainLine(t *testing.T) {
 }
 
 func TestMetrics(t *testing.T) {
-	node := job("secret.lat", shuffle.Counters{BytesIn: 4608, Backing: 1500 * time.Millisecond})[0]
+	node := job("secret.lat", counters.Counters{BytesIn: 4608, Backing: 1500 * time.Millisecond})[0]
 	node.Job = "a\"b\n\xff"
 	get := func(profiles bool, path string) (int, string) {
 		w := httptest.NewRecorder()

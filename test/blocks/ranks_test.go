@@ -47,7 +47,7 @@ func (r *Rank) Do(o Order, pid *int) (err error) {
 		child := exec.Command(os.Args[0], os.Args[1:]...)
 		child.Env = append(os.Environ(), o.Env...)
 		if err = child.Start(); err == nil {
-			go child.Wait()
+			go func() { _ = child.Wait() }() // only to reap it
 		}
 	case "open":
 		r.file, err = os.OpenFile(o.Name, o.Flags, 0o644)

@@ -121,7 +121,7 @@ func (p *simulatedProcess) close(thread uint32, killed bool) (err error) {
 	if p.block != nil {
 		err = errors.Join(p.block.Close(thread, killed), p.block.Release())
 	} else if p.file != nil {
-		err = errors.Join(p.file.Flush(), p.header.Close(thread, true), p.file.Release())
+		err = errors.Join(p.file.Close(), p.header.Close(thread, true), p.file.Release())
 	}
 	p.block, p.file = nil, nil
 	return err

@@ -58,8 +58,8 @@ func (n *clientNode) WrapChild(_ context.Context, ops fs.InodeEmbedder) fs.Inode
 }
 
 func (n *clientNode) Lookup(ctx context.Context, name string, out *fuse.EntryOut) (*fs.Inode, syscall.Errno) {
-	n.client.mu.Lock()
-	defer n.client.mu.Unlock()
+	n.mu.Lock()
+	defer n.mu.Unlock()
 	if n.absent[&n.Inode][name] {
 		return nil, syscall.ENOENT
 	}
@@ -72,9 +72,9 @@ func (n *clientNode) Lookup(ctx context.Context, name string, out *fuse.EntryOut
 }
 
 func (n *clientNode) Getattr(ctx context.Context, f fs.FileHandle, out *fuse.AttrOut) syscall.Errno {
-	n.client.mu.Lock()
+	n.mu.Lock()
 	delete(n.absent, &n.Inode)
-	n.client.mu.Unlock()
+	n.mu.Unlock()
 	return n.LoopbackNode.Getattr(ctx, f, out)
 }
 

@@ -135,7 +135,7 @@ func TestAnEmptyFileWithNoRecordIsNotTheLatest(t *testing.T) {
 				}
 				die() // a daemon cannot end while the backing holds its call
 				j.Wait()
-				<-written
+				_ = <-written // the mount has gone, so any error will do
 			}
 
 			wantBytes(t, backing.under+"/step2/u", 0, 0)

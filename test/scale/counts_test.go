@@ -41,7 +41,7 @@ func start(t *testing.T, o backing.Options, nodes int, shape lattice.Shape) *eng
 
 // cost has ranks write one file, and returns the busiest node's calls. The order names their steps: those
 // joined by "+" are taken by each rank in turn, as is one that ends in "+", and the others by all together.
-func cost(t *testing.T, nodes int, shape lattice.Shape, open step, order string) tally {
+func cost(t *testing.T, nodes int, shape lattice.Shape, open step, order string) callCounts {
 	t.Helper()
 	j := start(t, backing.Options{}, nodes, shape)
 	ranks, named := j.ranks(), map[string]step{"open": open, "write": (*rank).write, "sync": (*rank).sync, "close": (*rank).close}
@@ -109,7 +109,7 @@ func TestMessagesGrowNoFasterThanNodes(t *testing.T) {
 		{"open write+sync close", shared, columns},
 	} {
 		var total []int
-		var last tally
+		var last callCounts
 		for _, nodes := range []int{4, 16, 48} {
 			t.Run(fmt.Sprint(c.way, "/", c.order, "/", nodes), func(t *testing.T) {
 				last = cost(t, nodes, c.shape(nodes), ways[c.way], c.order)

@@ -61,7 +61,7 @@ func (o options) engines(ctx context.Context) (page.Page, error) {
 
 // countCheckpoint writes a checkpoint and verifies it. The file's home, the checkpoint's, and the owner that leads
 // the drain take turns, so it returns for each method the calls of whichever node had most.
-func countCheckpoint(dir string, nodes, ranksEach int) (most tally, err error) {
+func countCheckpoint(dir string, nodes, ranksEach int) (most callCounts, err error) {
 	j, err := startEngines(dir, backing.Options{}, nodes, smallExtent, slabs(nodes*ranksEach))
 	if err != nil {
 		return nil, err
@@ -70,7 +70,7 @@ func countCheckpoint(dir string, nodes, ranksEach int) (most tally, err error) {
 	if err := j.together(j.ranks(), (*rank).createBlock, (*rank).write, (*rank).close); err != nil {
 		return nil, err
 	}
-	most = tally{}
+	most = callCounts{}
 	for _, calls := range j.spent() {
 		for method, n := range calls {
 			if method != "shuffle.Write" && method != "shuffle.WriteBatch" {

@@ -36,7 +36,7 @@ type engines struct {
 	starting sync.RWMutex
 
 	mu    sync.Mutex
-	calls []tally // by node: those that it made and those that it answered
+	calls []callCounts // by node: those that it made and those that it answered
 }
 
 type engine struct {
@@ -46,10 +46,10 @@ type engine struct {
 	lookups coalesce.Group[string, unix.Stat_t] // as in fusefs
 }
 
-// A tally counts calls by method. Each is one message from either end.
-type tally map[string]int
+// callCounts counts calls by method. Each is one message from either end.
+type callCounts map[string]int
 
-func (t tally) total() (n int) {
+func (t callCounts) total() (n int) {
 	for _, calls := range t {
 		n += calls
 	}
@@ -79,7 +79,7 @@ func startEngines(dir string, o backing.Options, nodes int, extent int64, shape 
 			return nil, errors.Join(err, j.close())
 		}
 		n.blocks = checkpoint.NewMount(checkpoint.MountConfig{Rules: arrays, Node: n.Node, Wire: n.wire, Backing: j.dir, Job: "scale", Processes: oneLaunch{}})
-		j.nodes, j.calls = append(j.nodes, n), append(j.calls, tally{})
+		j.nodes, j.calls = append(j.nodes, n), append(j.calls, callCounts{})
 	}
 	for i, n := range j.nodes {
 		j.nodes[0].wire.SetPeer(i, n.wire.Addr())
@@ -114,18 +114,18 @@ func (j *engines) count(from, to int, method string) {
 }
 
 // spent returns each node's calls since it was last asked.
-func (j *engines) spent() []tally {
+func (j *engines) spent() []callCounts {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	spent := slices.Clone(j.calls)
 	for i := range j.calls {
-		j.calls[i] = tally{}
+		j.calls[i] = callCounts{}
 	}
 	return spent
 }
 
-func busiest(calls []tally) tally {
-	return slices.MaxFunc(calls, func(a, b tally) int { return a.total() - b.total() })
+func busiest(calls []callCounts) callCounts {
+	return slices.MaxFunc(calls, func(a, b callCounts) int { return a.total() - b.total() })
 }
 
 // finish has the nodes leave the job, as daemons do.
@@ -248,7 +248,7 @@ func (r *rank) close() error {
 	if r.block != nil {
 		return errors.Join(r.block.Close(r.thread(), false), r.block.Release())
 	}
-	return errors.Join(r.shared.Flush(), r.shared.Release())
+	return errors.Join(r.shared.Close(), r.shared.Release())
 }
 
 // verify checks the backing file itself.

@@ -90,20 +90,21 @@ func (f *File) write(p []byte, off int64, appending bool) error {
 }
 
 func (f *File) Deliver() error {
-	err := f.Flush()
+	err := f.Close()
 	f.DropCache()
 	return err
 }
 
-func (f *File) Flush() error {
+// Close is close(2) of one descriptor. The backing file stays open until Release.
+func (f *File) Close() error {
 	f.flushing.Lock()
 	defer f.flushing.Unlock()
 	if !f.dirty.Swap(false) {
 		return f.Fail(nil)
 	}
-	return f.Fail(f.File.Flush())
+	return f.Fail(f.Flush())
 }
 
-func (f *File) Abandon() error { return f.Flush() }
+func (f *File) Abandon() error { return f.Close() }
 func (f *File) Sync() error    { return f.Fail(f.File.Sync()) }
-func (f *File) Release() error { return errors.Join(f.Flush(), f.Fail(f.Close())) }
+func (f *File) Release() error { return errors.Join(f.Close(), f.Fail(f.File.Close())) }

@@ -118,7 +118,7 @@ func TestRequestsGrowWithObjectsPlusNodes(t *testing.T) {
 			spent[i] = f.spent()
 			f.dropLocks()
 			for i := range nodes * ranksEach {
-				defer job[i%nodes].open("file", unix.O_RDONLY).Release()
+				defer job[i%nodes].open("file", unix.O_RDONLY).Release() //nolint:errcheck // it has only read
 			}
 			objects, reading := nodes+1, f.spent()
 			t.Logf("%d nodes of %d ranks, %d objects: writing %+v, reading %+v", nodes, ranksEach, objects, spent[i], reading)

@@ -83,7 +83,7 @@ func TestJobWritesWithoutConflicts(t *testing.T) {
 			}
 			wg.Wait()
 			for _, h := range handles {
-				if err := errors.Join(h.Flush(), h.Sync(), h.Release()); err != nil {
+				if err := errors.Join(h.Close(), h.Sync(), h.Release()); err != nil {
 					t.Fatal(err)
 				}
 			}

@@ -96,7 +96,7 @@ func (c *checker) settleAll(found []finding) ([]File, error) {
 	readers.SetLimit(filesAtOnce)
 	for i, f := range found {
 		readers.Go(func() (err error) {
-			files[i], err = c.settle(f, &meter)
+			files[i], err = c.conclude(f, &meter)
 			return err
 		})
 	}
@@ -131,9 +131,9 @@ func InMount(path string) bool {
 	return mounted
 }
 
-// settle finishes the verdict on a file, which is empty if the file has gone. A live job may replace a file
+// conclude finishes the verdict on a file, which is empty if the file has gone. A live job may replace a file
 // while it is read, so a mismatch counts only if a second look finds the same file and description.
-func (c *checker) settle(f finding, m *meter) (File, error) {
+func (c *checker) conclude(f finding, m *meter) (File, error) {
 	for range 4 {
 		verdict := f.verify(m)
 		if verdict.Status != Corrupt && verdict.Status != Unreadable || f.Unseen {

@@ -161,7 +161,7 @@ func TestAFileReplacedDuringTheCheckIsNotCorrupt(t *testing.T) {
 	j.publish("c", "other")
 	must(t, os.Remove(j.path("d")))
 	for i, want := range []Status{Complete, ""} {
-		if f, err := c.settle(found[i], &meter{}); err != nil || f.Status != want {
+		if f, err := c.conclude(found[i], &meter{}); err != nil || f.Status != want {
 			t.Errorf("got %+v, %v; want %q", f, err, want)
 		}
 	}

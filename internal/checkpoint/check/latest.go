@@ -42,7 +42,7 @@ func Latest(pattern string, paths []string, o Options) (latest string, files []F
 	slices.SortFunc(found, newer)
 	someHaveBytes := withBytes(found) > 0
 	for _, f := range found {
-		verdict, err := c.settle(f, &meter{report: o.Progress, total: f.payload()})
+		verdict, err := c.conclude(f, &meter{report: o.Progress, total: f.payload()})
 		if err != nil {
 			return "", files, err
 		}

@@ -173,7 +173,7 @@ func (c *checkpoint) admit(rank int64, o Origin) error {
 // dropOutlived drops what an old launch left under the rule's other names. The new launch's processes will
 // have carried on by the time they reach those, and could then not be told from the old.
 func (c *checkpoint) dropOutlived(o Origin) {
-	c.rule.each(".", func(other *checkpoint) {
+	c.each(".", func(other *checkpoint) {
 		if other != c && slices.ContainsFunc(other.generations, func(g *generation) bool { return c.outlived(g, o) }) {
 			other.dropUnsealed()
 			other.evidence = evidence{ousted: other.evidence.ousted}

@@ -155,7 +155,7 @@ func (c *checkpoint) awaitPublished() {
 // awaitSuccessor waits for the publishing that a deleted file is waiting for.
 func (c *checkpoint) awaitSuccessor() {
 	if c.removal != nil {
-		c.rule.each(".", (*checkpoint).awaitSealed)
+		c.each(".", (*checkpoint).awaitSealed)
 	}
 }
 

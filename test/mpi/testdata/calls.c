@@ -20,7 +20,7 @@ static void observe(MPI_File f, int code) {
   MPI_Status_set_elements(&status, MPI_INT, 0); /* ROMIO leaves the status of an empty call as it was */
 }
 
-static void settle(MPI_File f) {
+static void sync_all(MPI_File f) {
   OK(MPI_File_sync(f));
   MPI_Barrier(MPI_COMM_WORLD);
   OK(MPI_File_sync(f));
@@ -37,7 +37,7 @@ static void pointers(MPI_File f) {
   observe(f, MPI_File_write(f, data + 30, 10, MPI_INT, &status));
   observe(f, MPI_File_seek(f, 20, MPI_SEEK_SET));
   observe(f, MPI_File_write_all(f, data + 20, 10, MPI_INT, &status));
-  settle(f);
+  sync_all(f);
   OK(MPI_File_get_size(f, &size));
   CHECK(size == 13 + 4 * 70 * ranks);
   interleave(f, 7);
@@ -53,11 +53,11 @@ static void nonblocking(MPI_File f) {
   OK(MPI_File_iwrite(f, data + 10, 15, MPI_INT, &request));
   observe(f, MPI_Wait(&request, &status));
   observe(f, MPI_File_write(f, data + 25, 10, MPI_INT, &status));
-  settle(f);
+  sync_all(f);
   OK(MPI_File_write_all_begin(f, data + 35, 21, MPI_INT));
   OK(MPI_File_write_all_end(f, data + 35, MPI_STATUS_IGNORE));
   observe(f, MPI_File_write_all(f, data + 56, 14, MPI_INT, &status));
-  settle(f);
+  sync_all(f);
   observe(f, MPI_File_read_at_all(f, 0, got, 70, MPI_INT, &status));
   CHECK(memcmp(got, data, 4 * 70) == 0);
 }
@@ -79,7 +79,7 @@ static void requests(MPI_File f) {
   OK(ALL(iwrite_at)(f, 14, data + 14, 21, MPI_INT, &r[1]));
   OK(MPI_File_iwrite_at(f, 35, data + 35, 35, MPI_INT, &r[2]));
   OK(MPI_Waitall(3, r, MPI_STATUSES_IGNORE));
-  settle(f);
+  sync_all(f);
   interleave(f, 7);
   OK(MPI_File_iread(f, got, 7, MPI_INT, &r[0]));
   OK(ALL(iread)(f, got + 7, 14, MPI_INT, &r[1]));
@@ -97,7 +97,7 @@ static void split(MPI_File f) {
   observe(f, MPI_File_write_all_end(f, data, &status));
   OK(MPI_File_write_at_all_begin(f, 21, data + 21, 49, MPI_INT));
   observe(f, MPI_File_write_at_all_end(f, data + 21, &status));
-  settle(f);
+  sync_all(f);
   interleave(f, 7);
   OK(MPI_File_read_at_all_begin(f, 30, got + 30, 40, MPI_INT));
   observe(f, MPI_File_read_at_all_end(f, got + 30, &status));
@@ -162,7 +162,7 @@ static void short_reads(MPI_File f) {
   gaps = committed(gaps), shifted = committed(shifted);
   interleave(f, 2);
   OK(MPI_File_write_at_all(f, 0, data, rank + 1 < ranks ? 30 : 28, MPI_INT, &status));
-  settle(f);
+  sync_all(f);
   OK(MPI_File_seek(f, 16, MPI_SEEK_SET));
   observe(f, MPI_File_read_all(f, got, 1, gaps, &status));
   CHECK(got[0] == data[16] && got[1] == 0 && got[22] == data[27]);
@@ -197,7 +197,7 @@ static void ends(MPI_File f) {
   f = open_all(doing, MPI_MODE_RDWR | MPI_MODE_APPEND);
   MPI_Barrier(MPI_COMM_WORLD);
   observe(f, MPI_File_write_all(f, data, rank == 1 ? 5 : 0, MPI_INT, &status));
-  settle(f);
+  sync_all(f);
   observe(f, MPI_File_seek(f, -12, MPI_SEEK_END));
   observe(f, MPI_File_read(f, got, 1, MPI_INT, &status));
   observe(f, MPI_File_read_at(f, 40 * ranks, got, 100, MPI_INT, &status));
@@ -260,7 +260,7 @@ static void irregular(MPI_File f) {
   memory = committed(memory);
   OK(MPI_File_set_view(f, 0, MPI_INT, committed(view), "native", MPI_INFO_NULL));
   observe(f, MPI_File_write_at_all(f, 0, source, 1, memory, &status));
-  settle(f);
+  sync_all(f);
   observe(f, MPI_File_read_at(f, 0, back, 1, memory, &status));
   CHECK(memcmp(source, back, sizeof back) == 0);
 }
@@ -294,6 +294,7 @@ static void overlap(MPI_File f) {
 static void unreachable(MPI_File f) {
   int *far = mmap(NULL, sizeof data, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   OK(MPI_File_write_at_all(f, rank * sizeof data, data, N, MPI_INT, &status));
+  sync_all(f);
   OK(MPI_File_seek(f, rank * sizeof data, MPI_SEEK_SET));
   NOTE("class %d", class_of(MPI_File_write(f, far, N, MPI_INT, &status)));
   NOTE("class %d", class_of(MPI_File_read_at(f, rank * sizeof data, far, N, MPI_INT, &status)));
@@ -309,7 +310,7 @@ static void atomic(MPI_File f) {
   OK(MPI_File_set_atomicity(f, 1));
   observe(f, MPI_File_write(f, data, 20, MPI_INT, &status));
   OK(MPI_File_set_atomicity(f, 0));
-  settle(f);
+  sync_all(f);
   observe(f, MPI_File_write(f, data, 20, MPI_INT, &status));
 }
 
