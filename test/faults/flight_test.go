@@ -135,7 +135,7 @@ func TestAnEmptyFileWithNoRecordIsNotTheLatest(t *testing.T) {
 				}
 				die() // a daemon cannot end while the backing holds its call
 				j.Wait()
-				_ = <-written // the mount has gone, so any error will do
+				t.Logf("the writer ended with: %v", <-written)
 			}
 
 			wantBytes(t, backing.under+"/step2/u", 0, 0)
