@@ -120,6 +120,7 @@ func New(cfg Config) (*Node, error) {
 	n.owner = owner.New(owner.Config{
 		Node: cfg.Node, Memory: s.Extents, Scratch: s.Chunk, Strides: s.Strides, Background: cfg.Background, Spill: n.spill, Tasks: &n.tasks,
 	})
+	n.tasks.Go(func() { n.owner.Prepare(int(cfg.Extent)) })
 	n.home = home.New(home.Config{Node: cfg.Node, Nodes: cfg.Nodes, Members: home.Remote{Wire: cfg.Wire}, Journal: cfg.Journal, Tasks: &n.tasks, Lost: n.lose})
 	n.home.Serve(cfg.Wire)
 	n.Names = names.New(names.Config{Node: cfg.Node, Nodes: cfg.Nodes, Wire: cfg.Wire, Backing: cfg.Backing, Home: n.home, Log: cfg.Log})

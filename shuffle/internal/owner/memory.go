@@ -200,6 +200,28 @@ func (m *memory) ratherReuse(size int) bool {
 	return m.evicting >= shortQueue && m.reuses < reusesPerNew && size >= proto.MaxPayload && !m.cfg.Background
 }
 
+// addSpare maps a buffer that nobody has asked for, and reports whether that kept within a limit.
+func (m *memory) addSpare(size int, limit int64) bool {
+	cost := buffer.Cost(size)
+	m.mu.Lock()
+	fits := m.mapped+cost <= limit
+	m.mu.Unlock()
+	if !fits {
+		return false
+	}
+	b, err := buffer.New(size)
+	if err != nil {
+		return false
+	}
+	b.Offer()
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.spares[size] = append(m.spares[size], b)
+	m.mapped, m.offered = m.mapped+cost, m.offered+cost
+	m.unmap(m.cfg.Memory)
+	return true
+}
+
 // unmap frees spare buffers until no more than that much is mapped. It needs m.mu.
 func (m *memory) unmap(target int64) {
 	for size, spares := range m.spares {

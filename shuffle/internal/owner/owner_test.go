@@ -332,3 +332,23 @@ func TestMemoryIsStillFreedWhileTheNodeCloses(t *testing.T) {
 		d.owner.cfg.Tasks.Close()
 	})
 }
+
+func TestPreparedBuffersServeTheFirstWritesWithinTheBudget(t *testing.T) {
+	run(t, 16, func(open func([]byte) *disk) {
+		d := open(nil)
+		d.owner.Prepare(size)
+		m, prepared := d.owner.memory, 2*buffer.Cost(size)
+		if m.mapped != prepared || d.owner.MemoryUsed() != 0 {
+			t.Errorf("%d bytes are mapped and %d used, want an eighth of the budget and none", m.mapped, d.owner.MemoryUsed())
+		}
+		for extent := range int64(2) {
+			if _, err := d.Reserve(proto.Room{Extent: extent, Len: size}); err != nil {
+				t.Fatal(err)
+			}
+		}
+		if m.mapped != prepared || d.owner.MemoryUsed() != prepared {
+			t.Errorf("%d bytes are mapped and %d used, want the prepared %d", m.mapped, d.owner.MemoryUsed(), prepared)
+		}
+		d.Forget()
+	})
+}
