@@ -81,11 +81,10 @@ func (h *Handle) fetch(v *layout.View, packed int64, p []byte, flags proto.Flags
 		n, end := f.within(v, packed, len(p)), int64(0)
 		for at := 0; at < n; {
 			chunk := t.Fit(v, packed+int64(at), n-at)
-			furthest, err := t.Read(flags, t.Cut(v, packed+int64(at), chunk), p[at:])
-			if err != nil {
+			if err := t.Read(flags, t.Cut(v, packed+int64(at), chunk), p[at:]); err != nil {
 				return 0, err
 			}
-			at, end = at+chunk, max(end, furthest)
+			at, end = at+chunk, max(end, t.End())
 		}
 		// A write that has just made the file longer must not be seen without its end.
 		if parallel.Raise(&f.size, end); n == len(p) || v.Below(end)-packed <= int64(n) {

@@ -43,11 +43,10 @@ func (h *Handle) writeNow(t *transfer.Transfer, v *layout.View, packed int64, p 
 	h.out.deliver()
 	for len(p) > 0 {
 		n := t.Fit(v, packed, len(p))
-		fragments := t.Cut(v, packed, n)
-		if err := t.Write(0, fragments, p); err != nil {
+		if err := t.Write(0, t.Cut(v, packed, n), p); err != nil {
 			return err
 		}
-		f.reached(&fragments[len(fragments)-1])
+		parallel.Raise(&f.size, t.End()) // with other nodes' writes, so that a read of those need not ask the size
 		packed, p = packed+int64(n), p[n:]
 	}
 	return nil

@@ -39,16 +39,24 @@ type None struct{}
 
 // A Method is a named call between daemons, with the types of its request and its reply. Each of those is at
 // most MaxHead bytes of CBOR. They are encoded even when a node calls itself, so no memory is ever shared.
-type Method[Req, Rep any] struct{ name string }
+type Method[Req, Rep any] struct {
+	name  string
+	fetch *Bulk // nil unless it is a query
+}
 
 // NewMethod names a method. Keep the result in a package-level variable.
-func NewMethod[Req, Rep any](name string) Method[Req, Rep] { return Method[Req, Rep]{register(name)} }
+func NewMethod[Req, Rep any](name string) Method[Req, Rep] {
+	return Method[Req, Rep]{name: register(name)}
+}
 
 // Call runs the method once on a node, and waits for its reply or for that node's death. The handler's error
 // keeps its text and its errno.
 func (m Method[Req, Rep]) Call(e *Endpoint, to int, req Req) (rep Rep, err error) {
 	body, err := encode(req)
 	if err = cmp.Or(e.checkNode(to), err); err != nil {
+		return rep, err
+	}
+	if answered, err := m.fetch.fetchReply(e, to, body, &rep); answered {
 		return rep, err
 	}
 	if to == e.cfg.Node {
@@ -68,6 +76,9 @@ func (m Method[Req, Rep]) Serve(e *Endpoint, f func(from int, req Req) (Rep, err
 	e.handlers.Store(m.name, func(from int, body []byte) ([]byte, error) {
 		return answer(body, func(req Req) (Rep, error) { return f(from, req) })
 	})
+	if m.fetch != nil {
+		m.fetch.serveReplies(e, m.name)
+	}
 }
 
 func answer[Req, Rep any](body []byte, f func(Req) (Rep, error)) ([]byte, error) {

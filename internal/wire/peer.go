@@ -22,6 +22,7 @@ type peer struct {
 	connected   bool       // there has been a client; guarded by dialling
 
 	awaited atomic.Int32 // calls and transfers that need it to make progress
+	queries atomic.Int64 // asked of it so far
 	silent  atomic.Int64 // ticks for which it has been needed and not heard
 	watched atomic.Bool
 	heard   atomic.Bool // it has replied, or begun a transfer, since the last tick

@@ -76,13 +76,17 @@ func (t *Transfer) Append(fragment []layout.Fragment, p []byte) (written bool, e
 	return !t.shares[0].notAtEnd, t.shares[0].end, err
 }
 
-// Read fills p. It returns the end of the furthest write that the owners have had.
-func (t *Transfer) Read(flags proto.Flags, fragments []layout.Fragment, p []byte) (end int64, err error) {
-	err = t.deal(flags, fragments, p).run((*share).read)
+// Read fills p.
+func (t *Transfer) Read(flags proto.Flags, fragments []layout.Fragment, p []byte) error {
+	return t.deal(flags, fragments, p).run((*share).read)
+}
+
+// End follows a Read or a Write, and returns the end of the furthest write that those owners have had.
+func (t *Transfer) End() (end int64) {
 	for _, s := range t.shares {
 		end = max(end, s.end)
 	}
-	return end, err
+	return end
 }
 
 // WriteFromPipe sends one fragment once. It returns how many bytes it has taken from the pipe, how many
