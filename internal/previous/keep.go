@@ -104,7 +104,8 @@ func (h *home) judge(r keepRequest) (st unix.Stat_t, whole, inUse bool, err erro
 	patience := min(100*time.Millisecond+time.Duration(st.Size), time.Second)
 	for began := time.Now(); ; time.Sleep(time.Millisecond + time.Since(began)/2) {
 		c, err := h.Node.Condition(st.Ino)
-		if err != nil || !c.Whole {
+		// A code that keeps the file open from one dump to the next never closes it.
+		if err != nil || !c.Whole && (!c.Synced || r.Action != EmptyOpen) {
 			return st, false, false, err
 		}
 		inUse = c.Opens.Writers > 0 || c.Opens.All > 0 && r.Action != Remove

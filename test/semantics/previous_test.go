@@ -136,6 +136,18 @@ func TestKeepPrevious(t *testing.T) {
 		must(t, f.Sync(), os.Truncate(job.Path(2, "open.bin"), 0))
 		fileHolds(t, job.Path(0, "open.bin.prev"), noise(0, dumpSize))
 	})
+	t.Run("a file that stays open is whole when it is synced", func(t *testing.T) {
+		f := create(t, job.Path(0, "held.bin"))
+		for step := range byte(3) {
+			must(t, f.Truncate(0))
+			put(t, f, 0, noise(step, dumpSize))
+			must(t, f.Sync())
+		}
+		fileHolds(t, job.Path(1, "held.bin.prev"), noise(1, dumpSize))
+		put(t, f, 0, []byte("not synced"))
+		must(t, f.Truncate(0), f.Close())
+		fileHolds(t, job.Path(1, "held.bin.prev"), noise(1, dumpSize))
+	})
 	t.Run("another name sees the file emptied", func(t *testing.T) {
 		must(t, os.WriteFile(job.Path(0, "linked.bin"), noise(0, dumpSize), 0o644), os.Link(job.Path(0, "linked.bin"), job.Path(0, "twin")),
 			os.WriteFile(job.Path(1, "linked.bin"), noise(1, dumpSize), 0o644))

@@ -8,7 +8,7 @@
 #   ior      records of 47,008 bytes at one stride, against direct and OLD
 #   random   runs of 4,608 bytes in random order, against OLD
 #   stdio    fseek and fwrite of such runs (test/clients/stdio_shared.c), against OLD
-#   files    1,000 files of 4 KiB from one process, against direct
+#   files    1,000 files of 4 KiB from one process, against direct, and direct followed by an fsync of each
 #   perrank  a file of 19 MB for each rank, against direct
 #
 #   LIMIT    seconds within which to stop, with fewer rounds if need be (default: 165). There is at least one
@@ -27,7 +27,7 @@ export LEXFS=${LEXFS:-$here/../../bin/lexfs} SCALE=${SCALE:-64} LC_ALL=C
 read -ra flags <<<"${FLAGS:-}"
 (($#)) || set -- strided tmpfs ior random stdio files perrank
 
-declare -A rivals=([strided]=direct [tmpfs]=discard [ior]="direct old" [random]=old [stdio]=old [files]=direct [perrank]=direct)
+declare -A rivals=([strided]=direct [tmpfs]=discard [ior]="direct old" [random]=old [stdio]=old [files]="direct synced" [perrank]=direct)
 samples=()
 for part; do
   [[ ${rivals[$part]:-} ]] || { echo "unknown part: $part" >&2; exit 2; }
@@ -59,6 +59,7 @@ case $1 in
   files)
     began=$EPOCHREALTIME
     split -b 4096 -a 3 "$here/contents" "${dir/@n/0}/data"
+    [[ -z ${SYNC:-} ]] || sync "${dir/@n/0}"/data*
     awk -v from="$began" -v to="$EPOCHREALTIME" 'BEGIN { print int(ENVIRON["SCALE"] * 1000 / 64) / (to - from), "files/s" }'
     ;;
 esac
@@ -84,6 +85,7 @@ run() {
   [[ $2 != old ]] || lexfs=$OLD
   case $2 in
     direct) "${command[@]}" "$3/@n/small" ;;
+    synced) SYNC=yes "${command[@]}" "$3/@n/small" ;;
     discard)
       command+=("$3/@n")
       for node in 0 1 2 3; do command=("$work/discard" "$3/$node" "${command[@]}"); done

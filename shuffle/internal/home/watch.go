@@ -76,6 +76,7 @@ func (h *Home) Condition(ino uint64) (proto.Condition, error) {
 		var writers []int
 		r.mu.Lock()
 		c.Opens, c.Whole = r.opens, r.info.Fault == nil
+		c.Synced = c.Whole && r.state == synced
 		for node, m := range r.members {
 			if m.opens.Writers > 0 && r.state.inFlight() {
 				writers = append(writers, node)
@@ -91,6 +92,7 @@ func (h *Home) Condition(ino uint64) (proto.Condition, error) {
 			return err
 		}) == nil
 	}
-	c.Whole = c.Whole && !h.cfg.Journal.Damaged(ino) // a killed writer is recorded before its close
+	sound := !h.cfg.Journal.Damaged(ino) // a killed writer is recorded before its close
+	c.Whole, c.Synced = c.Whole && sound, (c.Whole || c.Synced) && sound
 	return c, nil
 }

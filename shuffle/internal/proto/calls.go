@@ -123,8 +123,9 @@ const (
 
 // Condition is what a home knows of a file.
 type Condition struct {
-	Opens Opens
-	Whole bool // it has no error, and all who changed it have closed it and were not killed
+	Opens  Opens
+	Whole  bool // it has no error, and all who changed it have closed it and were not killed
+	Synced bool // the same, but they may have synced it instead
 }
 
 // OpenReply and LookupReply carry the home's clock, which ticks whenever one of its backing files
