@@ -2,7 +2,7 @@ PREFIX ?= /usr/local
 DIST ?= dist
 ARCHES ?= amd64 arm64
 FORMATS ?= deb rpm
-NFPM ?= go run github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.45.2
+NFPM ?= CGO_ENABLED=0 go run -trimpath github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.45.2
 
 # The nearest tag vX.Y.Z, or else the commit.
 ifndef VERSION
@@ -24,7 +24,7 @@ test:
 	go test $(RACE) -p 2 -timeout 15m ./...
 
 demo: build
-	go run ./bench/internal/demo bin/lexfs
+	CGO_ENABLED=0 go run -trimpath ./bench/internal/demo bin/lexfs
 
 install: build
 	packaging/install bin/lexfs bin/lexfs "$(DESTDIR)" "$(PREFIX)"

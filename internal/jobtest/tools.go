@@ -140,8 +140,10 @@ func build(race bool) (string, error) {
 		return "", err
 	}
 	path := filepath.Join(dir, "lexfs")
-	cmd := exec.Command("go", "build", "-buildvcs=false", "-race="+strconv.FormatBool(race), "-o", path, "./cmd/lexfs")
-	cmd.Dir = root
+	cmd := exec.Command("go", "build", "-buildvcs=false", "-race="+strconv.FormatBool(race), "-trimpath="+strconv.FormatBool(!race), "-o", path, "./cmd/lexfs")
+	if cmd.Dir = root; !race { // as make builds it, so that the two share what is compiled
+		cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
+	}
 	if out, err := cmd.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("building lexfs: %w\n%s", err, out)
 	}

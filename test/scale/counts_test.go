@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os"
 	"os/exec"
 	"runtime/debug"
 	"slices"
@@ -83,7 +84,9 @@ func ranAgainWithoutRace(t *testing.T) bool {
 	if info, ok := debug.ReadBuildInfo(); !ok || !slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
 		return false
 	}
-	if out, err := exec.Command("go", "test", "-race=false", "-vet=off", "-count=1", "-run=^"+t.Name()+"$").CombinedOutput(); err != nil {
+	again := exec.Command("go", "test", "-race=false", "-trimpath", "-vet=off", "-count=1", "-run=^"+t.Name()+"$")
+	again.Env = append(os.Environ(), "CGO_ENABLED=0")
+	if out, err := again.CombinedOutput(); err != nil {
 		t.Errorf("%v\n%s", err, out)
 	}
 	return true

@@ -13,7 +13,9 @@ import (
 func TestDemoRestartsAndLeavesNothing(t *testing.T) {
 	jobtest.NeedFUSE(t)
 	program, scratch := filepath.Join(t.TempDir(), "demo"), t.TempDir()
-	if out, err := exec.Command("go", "build", "-buildvcs=false", "-o", program, ".").CombinedOutput(); err != nil {
+	build := exec.Command("go", "build", "-buildvcs=false", "-trimpath", "-o", program, ".")
+	build.Env = append(os.Environ(), "CGO_ENABLED=0")
+	if out, err := build.CombinedOutput(); err != nil {
 		t.Fatalf("%v\n%s", err, out)
 	}
 	cmd := exec.Command(program, jobtest.Binary(t))
