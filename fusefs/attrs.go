@@ -108,7 +108,7 @@ func (fs *filesystem) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.A
 		if fh, ok := in.GetFh(); ok {
 			own := fs.handles.get(fh)
 			own.writtenBy(in.Pid)
-			err = fs.resize(own, path, int64(size))
+			err = fs.truncateOpen(own, path, int64(size))
 		} else if err = fs.stillNamed(h, path); err == nil {
 			err = fs.truncatePath(n.Kind, path, int64(size), in.Pid)
 		}

@@ -136,12 +136,17 @@ func (fs *filesystem) Fallocate(_ <-chan struct{}, in *fuse.FallocateIn) fuse.St
 	return fs.status(err)
 }
 
-func (fs *filesystem) resize(h *handle, path string, size int64) error {
+// truncateOpen is ftruncate(2).
+func (fs *filesystem) truncateOpen(h *handle, path string, size int64) error {
 	if size == 0 && fs.Rules.KeepsPrevious(path) && !errors.Is(fs.stillNamed(h, path), unix.ESTALE) {
 		if err := fs.Previous.Before(previous.EmptyOpen, path); err != nil {
 			return err
 		}
 	}
+	return fs.resize(h, path, size)
+}
+
+func (fs *filesystem) resize(h *handle, path string, size int64) error {
 	if h.described.Load() {
 		st, err := h.content.Stat()
 		if err == nil && st.Size != size {

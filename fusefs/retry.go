@@ -101,7 +101,7 @@ func (fs *filesystem) openedAhead(thread uint32, path string, flags int, other *
 		return nil, nil
 	}
 	if flags&unix.O_TRUNC != 0 {
-		if err := fs.resize(r.handle, path, 0); err != nil {
+		if err := fs.truncateOpen(r.handle, path, 0); err != nil {
 			fs.discard(r.handle)
 			return nil, err
 		}
