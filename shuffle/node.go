@@ -120,7 +120,6 @@ func New(cfg Config) (*Node, error) {
 	n.owner = owner.New(owner.Config{
 		Node: cfg.Node, Memory: s.Extents, Scratch: s.Chunk, Strides: s.Strides, Background: cfg.Background, Spill: n.spill, Tasks: &n.tasks,
 	})
-	n.tasks.Go(func() { n.owner.Prepare(int(cfg.Extent)) })
 	n.home = home.New(home.Config{Node: cfg.Node, Nodes: cfg.Nodes, Members: home.Remote{Wire: cfg.Wire}, Journal: cfg.Journal, Tasks: &n.tasks, Lost: n.lose})
 	n.home.Serve(cfg.Wire)
 	n.Names = names.New(names.Config{Node: cfg.Node, Nodes: cfg.Nodes, Wire: cfg.Wire, Backing: cfg.Backing, Home: n.home, Log: cfg.Log})
@@ -153,3 +152,6 @@ func (n *Node) allFiles() []*file {
 func (n *Node) eachFile(do func(*file) error) error {
 	return parallel.Each(n.allFiles(), parallel.Files, do)
 }
+
+// Prepare readies the first buffers, in the background.
+func (n *Node) Prepare() { n.tasks.Go(func() { n.owner.Prepare(int(n.cfg.Extent)) }) }

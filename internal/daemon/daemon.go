@@ -224,6 +224,7 @@ func (d *Daemon) assemble() (err error) {
 	if err != nil {
 		return exit.Errorf(exit.Unable, "node %d cannot start: %w", c.Node, err)
 	}
+	d.node.Prepare()
 	d.locks, d.processes = locks.New(d.wire), process.NewTable(mounts.Resolve(c.Mountpoint))
 	d.previous = previous.New(previous.Config{Rules: c.Rules, Node: d.node, Wire: d.wire, Backing: d.files, Job: c.Job, Log: c.Log})
 	d.blocks = checkpoint.NewMount(checkpoint.MountConfig{
