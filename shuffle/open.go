@@ -81,6 +81,7 @@ func (n *Node) join(h *Handle, path string, flags int, mode uint32, o OpenOption
 		Ino: st.Ino, Path: path, Name: o.Name, Seen: proto.MeasureOf(&st, began), Access: access, Writes: h.writes, Blocks: o.Blocks, Watch: o.Watch,
 		Creates: flags&(unix.O_TRUNC|unix.O_CREAT) != 0 && st.Size == 0, Truncates: flags&unix.O_TRUNC != 0, Unmeasured: n.onLustre(),
 	}
+	req.Touched = req.Truncates && began-int64(proto.Tick) <= st.Mtim.Nano() && st.Mtim.Nano() <= time.Now().UnixNano()
 	d := n.storage.Hold(st.Ino)
 	defer d.Drop() //nolint:errcheck // it closes the file only if the open failed
 	d.Opening.Lock()

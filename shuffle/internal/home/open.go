@@ -130,7 +130,7 @@ func (r *Record) measureFor(from int, req *proto.OpenRequest) error {
 // admit counts an open. It needs r.mu.
 func (r *Record) admit(from int, req *proto.OpenRequest) {
 	m := r.member(from)
-	r.touched = r.touched && r.opens.All > 0
+	r.touched = r.touched && r.opens.All > 0 || req.Touched
 	r.opened[from] = 0
 	m.opens.All++
 	r.opens.All++

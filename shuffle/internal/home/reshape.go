@@ -135,7 +135,7 @@ func (r *Record) touch(from int) error {
 // isNow allows for the kernel's coarse clock, and for Lustre's whole seconds.
 func isNow(modified int64) bool {
 	then := time.Unix(0, modified)
-	return time.Since(then).Abs() <= 20*time.Millisecond || then.Equal(time.Now().Truncate(time.Second))
+	return time.Since(then).Abs() <= proto.Tick || then.Equal(time.Now().Truncate(time.Second))
 }
 
 // remember keeps a measure that was taken after a change of the job's own, within an epoch.

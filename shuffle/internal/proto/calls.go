@@ -109,6 +109,7 @@ type OpenRequest struct {
 	Watch      Watch
 	Creates    bool // the open would have made the file or emptied it
 	Truncates  bool // O_TRUNC
+	Touched    bool // the file's time fell within the open, which has probably made it
 }
 
 // Watch says which changes a member wants to hear of.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -88,10 +89,13 @@ type Measure struct {
 	Aged bool
 }
 
+// Tick is how far a file's time may lag: two ticks of the slowest kernel clock.
+const Tick = 20 * time.Millisecond
+
 // MeasureOf returns the Measure of a stat that began at a time.
 func MeasureOf(st *unix.Stat_t, began int64) Measure {
 	m := Measure{Size: st.Size, Modified: st.Mtim.Nano(), Changed: st.Ctim.Nano(), Links: uint64(st.Nlink)} //nolint:unconvert // 32 bits on arm64
-	blur := int64(20e6)                                                                                     // two ticks of the slowest kernel clock
+	blur := int64(Tick)
 	if st.Ctim.Nsec == 0 {
 		blur = 2e9 // Lustre keeps whole seconds
 	}
