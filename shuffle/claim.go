@@ -74,7 +74,7 @@ func (o *outbox) claimed(off, n int64) (inside bool) {
 	if last := len(o.held) - 1; last >= 0 && o.held[last].view == view {
 		from = max(from, o.held[last].to-n) // they overlap, so that a write that straddles two lies in one
 	}
-	length := min(min(o.length*n, proto.MaxPayload), view.Len()-from)
+	length := min(min(o.length*n, proto.MaxClaim), view.Len()-from)
 	if from-next < length && length > n && o.working == nil {
 		o.spend(func(c *claim) bool { return !inside && c.view != view || c.view == view && c.to < next })
 		o.held = append(o.held, &claim{serial: o.handle.file.node.serials.Add(1), view: view, from: from, to: from + length})
@@ -137,7 +137,7 @@ func (h *Handle) requestClaim(c *claim) (granted bool) {
 	defer f.gate.RUnlock()
 	t := h.newTransfer()
 	defer t.Done()
-	if n := int(c.to - c.from); t.Fit(c.view, c.from, n) == n {
+	if n := int(c.to - c.from); t.FitClaim(c.view, c.from, n) == n {
 		c.owners, granted = t.Claim(c.serial, t.Cut(c.view, c.from, n))
 	}
 	return granted

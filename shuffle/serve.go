@@ -78,7 +78,7 @@ func (n *Node) serveTransfer(t *wire.Transfer) (wire.Reply, error) {
 	switch {
 	case err != nil:
 		return wire.Reply{}, err
-	case packed != t.Len || t.From == wire.Supervisor:
+	case packed != t.Len || packed > proto.MaxPayload || t.From == wire.Supervisor:
 		return wire.Reply{}, proto.ErrMalformed
 	case t.Fetch:
 		end, err := f.owned.Read(m, t)

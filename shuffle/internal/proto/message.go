@@ -10,6 +10,8 @@ import (
 const (
 	// MaxPayload is the most bytes that one message moves.
 	MaxPayload = 1 << 20
+	// MaxClaim is the most bytes in one claim. Each costs two calls to each of its owners.
+	MaxClaim = 8 << 20
 	// MaxStrides keeps the head of a message well within the wire's limit.
 	MaxStrides = 16 << 10
 )
@@ -89,7 +91,7 @@ func (m *Message) Decode(b []byte, extent int64) (packed int, err error) {
 			}
 			m.runs, end, packed = append(m.runs, s), s.End(), packed+int(s.Bytes())
 		}
-		if f.Extent < 0 || f.Extent > (math.MaxInt64-end)/extent || packed > MaxPayload {
+		if f.Extent < 0 || f.Extent > (math.MaxInt64-end)/extent || packed > MaxClaim {
 			return 0, ErrMalformed
 		}
 		f.Runs, f.Len = m.runs[first:], packed-f.At

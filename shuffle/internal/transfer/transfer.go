@@ -44,7 +44,12 @@ func (t *Transfer) Done() {
 // Fit returns how many of n packed bytes one message can carry. A stride counts again for each extent at
 // which it is cut.
 func (t *Transfer) Fit(v *layout.View, packed int64, n int) int {
-	n = min(n, proto.MaxPayload)
+	return t.FitClaim(v, packed, min(n, proto.MaxPayload))
+}
+
+// FitClaim is Fit for a message that names bytes and does not carry them.
+func (t *Transfer) FitClaim(v *layout.View, packed int64, n int) int {
+	n = min(n, proto.MaxClaim)
 	size := int(min(v.ShortestRun(), proto.MaxPayload)) * proto.MaxStrides
 	for size < n {
 		strides := int64(0)
