@@ -68,11 +68,11 @@ func BenchmarkAgainstCoreutils(b *testing.B) {
 	}
 }
 
-// BenchmarkPartsAgainstPlain has four ranks on two nodes write and read 512 MiB through their mounts, under
+// BenchmarkPartsAgainstPlain has four ranks on two nodes write and read 128 MiB through their mounts, under
 // $TMPDIR, in turns as one plain array and as four records and a time. A ratio of 1 means that parts cost nothing.
 func BenchmarkPartsAgainstPlain(b *testing.B) {
 	const ranks, fields = 4, 4
-	planes := 128
+	planes := 32
 	if testing.Short() {
 		planes = 2
 	}
