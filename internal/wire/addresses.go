@@ -68,7 +68,7 @@ func (e *Endpoint) find(node int, waited int64) {
 			continue
 		}
 		if _, busy := e.finding.LoadOrStore([2]int{asked, row}, nil); !busy {
-			e.tasks.run(func() {
+			e.tasks.Go(func() {
 				addrs, _ := methodRow.Call(e, asked, row) // the dial tries again
 				e.setPeers(addrs)
 				e.finding.Delete([2]int{asked, row})

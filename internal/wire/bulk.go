@@ -6,6 +6,7 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/lexfs/lexfs/internal/wire/internal/frame"
 	"github.com/lexfs/lexfs/internal/wire/internal/stream"
 )
 
@@ -41,7 +42,7 @@ func (b *Bulk) Serve(e *Endpoint, handle func(*Transfer) (Reply, error)) {
 
 // Send gives parts to the handler, which runs once. It returns when that has ended or its node is dead.
 func (b *Bulk) Send(e *Endpoint, to int, head []byte, parts [][]byte) (Reply, error) {
-	return b.run(e, to, &request{kind: kindSend, head: head, size: stream.Length(parts), parts: parts})
+	return b.run(e, to, &request{kind: frame.Send, head: head, size: stream.Length(parts), parts: parts})
 }
 
 // SendPipe is Send for n bytes that are already in a pipe. It takes them out whatever happens.
@@ -52,12 +53,12 @@ func (b *Bulk) SendPipe(e *Endpoint, to int, head []byte, fd int, n int) (Reply,
 	}
 	defer p.Release()
 	defer p.DiscardTo(n)
-	return b.run(e, to, &request{kind: kindSend, head: head, size: n, pipe: p})
+	return b.run(e, to, &request{kind: frame.Send, head: head, size: n, pipe: p})
 }
 
 // Fetch fills parts with what the handler writes.
 func (b *Bulk) Fetch(e *Endpoint, to int, head []byte, parts [][]byte) (Reply, error) {
-	return b.run(e, to, &request{kind: kindFetch, head: head, size: stream.Length(parts), parts: parts})
+	return b.run(e, to, &request{kind: frame.Fetch, head: head, size: stream.Length(parts), parts: parts})
 }
 
 // FetchPipe fetches len(overflow) bytes into a pipe, whose write end it makes non-blocking. It never waits
@@ -68,13 +69,13 @@ func (b *Bulk) FetchPipe(e *Endpoint, to int, head []byte, fd int, overflow []by
 		return 0, r, err
 	}
 	defer p.Release()
-	r, err = b.run(e, to, &request{kind: kindFetch, head: head, size: len(overflow), pipe: p})
+	r, err = b.run(e, to, &request{kind: frame.Fetch, head: head, size: len(overflow), pipe: p})
 	return p.Moved(), r, err
 }
 
 // A request is a transfer as its caller sees it. The payload is in parts unless there is a pipe.
 type request struct {
-	kind  kind
+	kind  frame.Kind
 	head  []byte
 	size  int
 	parts [][]byte
@@ -96,7 +97,7 @@ var localTransfers = sync.Pool{New: func() any { return new(Transfer) }}
 
 func (b *Bulk) runHere(e *Endpoint, r *request) (Reply, error) {
 	t := localTransfers.Get().(*Transfer)
-	*t = Transfer{From: e.cfg.Node, Head: r.head, Len: r.size, Fetch: r.kind == kindFetch, left: r.size, memory: stream.Start(r.parts)}
+	*t = Transfer{From: e.cfg.Node, Head: r.head, Len: r.size, Fetch: r.kind == frame.Fetch, left: r.size, memory: stream.Start(r.parts)}
 	if r.pipe != nil {
 		t.stream = r.pipe.Stream()
 	}
@@ -205,7 +206,7 @@ func (t *Transfer) Room(n int) (b []byte, err error) {
 // announce tells the caller, before the first byte, that a payload follows.
 func (t *Transfer) announce() {
 	if t.remote && t.left == t.Len {
-		writeHeader(t.stream, header{kind: kindPayload}, nil)
+		frame.Write(t.stream, frame.Header{Kind: frame.Payload}, nil)
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/lexfs/lexfs/internal/wire/internal/frame"
 	"github.com/lexfs/lexfs/internal/wire/internal/stream"
 )
 
@@ -93,22 +94,22 @@ func (c *connection) serveBulk(id slotID) {
 		if cap(head) > maxKeptHead {
 			head = nil
 		}
-		h, err := readHeader(st, &head)
-		if err == nil && (h.kind > kindFetch || h.kind == kindFetch && st.Buffered() > 0 || st.Buffered() > int(h.numbers[0])) {
+		h, err := frame.Read(st, &head)
+		if err == nil && (h.Kind > frame.Fetch || h.Kind == frame.Fetch && st.Buffered() > 0 || st.Buffered() > int(h.Numbers[0])) {
 			err = errMalformed
 		}
 		if errors.Is(err, errMalformed) {
 			p.declareDead(err, true)
 		} else if err != nil && e.closing.Err() != nil {
 			st.Reset()
-			writeHeader(st, header{kind: kindGoodbye}, nil)
+			frame.Write(st, frame.Header{Kind: frame.Goodbye}, nil)
 			_ = st.Flush() // without it the caller finds out more slowly
 		}
 		if err != nil || p.ctx.Err() != nil { // a dead peer's requests are not run, even those that have arrived
 			return
 		}
-		size := int(h.numbers[0])
-		*t = Transfer{From: p.node, Head: head, Len: size, Fetch: h.kind == kindFetch, left: size, stream: st, remote: true}
+		size := int(h.Numbers[0])
+		*t = Transfer{From: p.node, Head: head, Len: size, Fetch: h.Kind == frame.Fetch, left: size, stream: st, remote: true}
 		if !s.answer(p, b, t) {
 			return
 		}
@@ -118,13 +119,13 @@ func (c *connection) serveBulk(id slotID) {
 // answer runs one transfer, and reports whether the connection can carry another.
 func (s *servedSlot) answer(p *peer, b *Bulk, t *Transfer) bool {
 	e, st := p.e, t.stream
-	e.handling.add(1)
-	defer e.handling.add(-1)
+	e.handling.Add(1)
+	defer e.handling.Add(-1)
 	// A handler may hold a lock while it waits for the caller, so the caller's death must be noticed.
 	p.heard.Store(true)
 	p.awaited.Add(1)
 	defer p.awaited.Add(-1)
-	received, sent := headerSize+len(t.Head), headerSize
+	received, sent := frame.Size+len(t.Head), frame.Size
 	if t.Fetch {
 		st.Reset()
 	} else {
@@ -148,13 +149,13 @@ func (s *servedSlot) answer(p *peer, b *Bulk, t *Transfer) bool {
 	case t.left < t.Len && err != nil:
 		return false // the payload cannot be finished, so the fence brings the error
 	case t.left < t.Len:
-		sent += headerSize + t.Len
+		sent += frame.Size + t.Len
 	}
 	var text []byte
 	if err != nil {
 		text, _ = encoder.Marshal(s.last.Failure) // its fields always encode
 	}
 	e.countSent(sent + len(text))
-	writeHeader(st, header{kind: kindReply, numbers: reply}, text)
+	frame.Write(st, frame.Header{Kind: frame.Reply, Numbers: reply}, text)
 	return st.Flush() == nil
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/lexfs/lexfs/internal/wire/internal/frame"
 	"github.com/lexfs/lexfs/internal/wire/internal/stream"
 )
 
@@ -142,7 +143,7 @@ func (p *peer) transfer(b *Bulk, r *request) (Reply, error) {
 			return out.Reply, out.Failure.err()
 		case !errors.Is(err, stream.ErrLost):
 			return Reply{}, err
-		case r.kind == kindSend && r.pipe != nil && r.pipe.Moved() > 0:
+		case r.kind == frame.Send && r.pipe != nil && r.pipe.Moved() > 0:
 			return Reply{}, ErrNotSent
 		}
 	}
@@ -155,10 +156,10 @@ func (c *bulkConn) exchange(r *request) (out outcome, err error) {
 		return out, stream.ErrLost
 	}
 	c.transfers++
-	writeHeader(c.Stream, header{kind: r.kind, numbers: Reply{int64(r.size)}}, r.head)
-	if r.kind == kindSend && r.pipe != nil {
+	frame.Write(c.Stream, frame.Header{Kind: r.kind, Numbers: Reply{int64(r.size)}}, r.head)
+	if r.kind == frame.Send && r.pipe != nil {
 		sent, err = r.size, c.WritePipe(r.pipe, r.size)
-	} else if r.kind == kindSend {
+	} else if r.kind == frame.Send {
 		sent, err = r.size, c.Write(stream.Start(r.parts), r.size, r.size)
 	}
 	if err == nil {
@@ -168,34 +169,34 @@ func (c *bulkConn) exchange(r *request) (out outcome, err error) {
 		c.lookForGoodbye()
 		return out, err
 	}
-	p.e.countSent(headerSize + len(r.head) + sent)
+	p.e.countSent(frame.Size + len(r.head) + sent)
 
-	h, err := readHeader(c.Stream, &c.failure)
-	if err == nil && h.kind == kindPayload && r.kind == kindFetch {
-		if received = headerSize + r.size; r.pipe != nil {
-			err = c.ReadPipe(r.pipe, r.size+headerSize)
+	h, err := frame.Read(c.Stream, &c.failure)
+	if err == nil && h.Kind == frame.Payload && r.kind == frame.Fetch {
+		if received = frame.Size + r.size; r.pipe != nil {
+			err = c.ReadPipe(r.pipe, r.size+frame.Size)
 		} else {
-			_, err = c.Read(stream.Start(r.parts), r.size, r.size+headerSize)
+			_, err = c.Read(stream.Start(r.parts), r.size, r.size+frame.Size)
 		}
 		if err == nil {
-			h, err = readHeader(c.Stream, &c.failure)
+			h, err = frame.Read(c.Stream, &c.failure)
 		}
 	}
 	switch {
 	case err != nil:
 		return out, err
-	case h.kind == kindGoodbye:
+	case h.Kind == frame.Goodbye:
 		p.left.Store(true)
 		return out, stream.ErrLost
-	case h.kind != kindReply:
+	case h.Kind != frame.Reply:
 		return out, errMalformed
-	case h.head > 0:
+	case h.Head > 0:
 		out.Failure = new(failure)
 		err = decode(c.failure, out.Failure)
 	}
-	out.Reply = h.numbers
+	out.Reply = h.Numbers
 	p.heard.Store(true)
-	p.e.countReceived(headerSize + h.head + received)
+	p.e.countReceived(frame.Size + h.Head + received)
 	return out, err
 }
 
@@ -203,7 +204,7 @@ func (c *bulkConn) exchange(r *request) (out outcome, err error) {
 func (c *bulkConn) lookForGoodbye() {
 	c.Reset()
 	_ = c.secured.SetReadDeadline(time.Now().Add(time.Millisecond)) // if it fails, so does the read
-	if h, err := readHeader(c.Stream, &c.failure); err == nil && h.kind == kindGoodbye {
+	if h, err := frame.Read(c.Stream, &c.failure); err == nil && h.Kind == frame.Goodbye {
 		c.peer.left.Store(true)
 	}
 }

@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/lexfs/lexfs/internal/wire/internal/frame"
 	"github.com/lexfs/lexfs/internal/wire/wiretest"
 )
 
@@ -103,7 +104,7 @@ func TestEveryTransferArrives(t *testing.T) {
 			all, far, near := noise(1, MaxPayload+100), make([]byte, MaxPayload), make([]byte, MaxPayload)
 			for i, size := range []int{0, 1, 4608, smallBuffer - 80, smallBuffer, 20_000, scratchSize + 1, 1_000_000, MaxPayload, 9, 8100} {
 				for seed := range 6 {
-					to, want, head := seed/3, all[seed+i:][:size], all[:[]int{50, 0, smallBuffer - headerSize, 50, 200_000}[(i+seed)%5]]
+					to, want, head := seed/3, all[seed+i:][:size], all[:[]int{50, 0, smallBuffer - frame.Size, 50, 200_000}[(i+seed)%5]]
 					j.serve(bulkTest, func(t *Transfer) (Reply, error) {
 						if t.From != 0 || t.Len != size || !bytes.Equal(t.Head, head) {
 							return Reply{}, errors.New("wrong request")

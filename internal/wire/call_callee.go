@@ -6,6 +6,8 @@ import (
 
 	"google.golang.org/grpc"
 	grpcpeer "google.golang.org/grpc/peer"
+
+	"github.com/lexfs/lexfs/internal/wire/internal/frame"
 )
 
 // streamWorkers keep their stacks from one call to the next, which saves a quarter of a small call's cost. More
@@ -72,14 +74,14 @@ func (e *Endpoint) serveCall(_ any, stream grpc.ServerStream) error {
 	if err := stream.RecvMsg(req); err != nil {
 		return err
 	}
-	e.handling.add(1)
-	defer e.handling.add(-1)
+	e.handling.Add(1)
+	defer e.handling.Add(-1)
 	call, isNew := c.findCall(req)
 	if call == nil {
 		return errStale
 	}
 	c.peer.called.Store(true)
-	e.countReceived(headerSize + len(req.Body))
+	e.countReceived(frame.Size + len(req.Body))
 	if isNew {
 		body, err := e.handle(method, c.peer.node, req.Body)
 		if call.reply.Failure = newFailure(err); err == nil {

@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/encoding"
 	"google.golang.org/grpc/status"
 
+	"github.com/lexfs/lexfs/internal/wire/internal/frame"
 	"github.com/lexfs/lexfs/internal/wire/internal/stream"
 )
 
@@ -45,9 +46,9 @@ type callReply struct {
 
 func (r *callReply) size() int {
 	if r.Failure != nil {
-		return headerSize + len(r.Failure.Text)
+		return frame.Size + len(r.Failure.Text)
 	}
-	return headerSize + len(r.Body)
+	return frame.Size + len(r.Body)
 }
 
 type codec struct{}
@@ -102,7 +103,7 @@ func (p *peer) call(method string, body []byte) ([]byte, error) {
 		if err != nil {
 			return nil, err
 		}
-		p.e.countSent(headerSize + len(body))
+		p.e.countSent(frame.Size + len(body))
 		answered = c.invoke(method, req, rep)
 		c.release()
 	}
@@ -196,7 +197,7 @@ func (p *peer) connect() (*client, error) {
 	}
 	c.users.Store(2)
 	p.client.Store(c)
-	p.e.tasks.run(func() { c.watch(ended); end(nil) })
+	p.e.tasks.Go(func() { c.watch(ended); end(nil) })
 	return c, nil
 }
 

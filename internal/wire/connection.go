@@ -43,13 +43,13 @@ func (p *peer) newConnection(socket, secured net.Conn, number uint64, inbound bo
 	e, c := p.e, &connection{peer: p, socket: socket, secured: secured, number: number}
 	e.connections.Add(1)
 	if inbound {
-		e.inbound.add(1)
+		e.inbound.Add(1)
 	}
 	shut := sync.OnceFunc(func() {
 		socket.Close()
 		e.connections.Add(-1)
 		if inbound {
-			e.inbound.add(-1)
+			e.inbound.Add(-1)
 		}
 	})
 	stop := context.AfterFunc(p.ctx, shut)

@@ -27,6 +27,8 @@ import (
 	"github.com/rs/zerolog"
 	"google.golang.org/grpc"
 
+	"github.com/lexfs/lexfs/internal/parallel"
+	"github.com/lexfs/lexfs/internal/wire/internal/frame"
 	"github.com/lexfs/lexfs/internal/wire/internal/stream"
 )
 
@@ -34,8 +36,8 @@ const (
 	// Supervisor is the pseudo node as which `lexfs run` joins.
 	Supervisor = -1
 	// MaxPayload limits a transfer's payload. MaxHead limits its head, and a call's request and reply.
-	MaxPayload = 2 << 20
-	MaxHead    = 1 << 20
+	MaxPayload = frame.MaxPayload
+	MaxHead    = frame.MaxHead
 
 	defaultPeerTimeout = 10 * time.Second
 	closeGrace         = 500 * time.Millisecond
@@ -91,9 +93,9 @@ type Endpoint struct {
 	closing      context.Context // ends when it is time for bulk connections to say goodbye
 	startClosing context.CancelFunc
 	closeOnce    sync.Once
-	handling     waitGroup // requests not yet answered
-	inbound      waitGroup // connections
-	tasks        waitGroup // the goroutines that Close waits for
+	handling     parallel.Group // requests not yet answered
+	inbound      parallel.Group // connections
+	tasks        parallel.Group // the goroutines that Close waits for
 
 	leaving atomic.Bool
 	ticks   atomic.Int64
@@ -136,11 +138,11 @@ func Listen(cfg Config) (*Endpoint, error) {
 		}
 		e.subnets, e.server = subnetsOf(e.listener.ports), e.newServer()
 		for _, port := range e.listener.ports {
-			e.tasks.run(func() { e.listener.run(port) })
+			e.tasks.Go(func() { e.listener.run(port) })
 		}
-		e.tasks.run(func() { _ = e.server.Serve(e.listener) }) // ends only when stopped
+		e.tasks.Go(func() { _ = e.server.Serve(e.listener) }) // ends only when stopped
 	}
-	e.tasks.run(e.monitor)
+	e.tasks.Go(e.monitor)
 	return e, nil
 }
 
@@ -184,17 +186,17 @@ func (e *Endpoint) Close() error {
 	e.closeOnce.Do(func() {
 		e.Leaving()
 		if e.server != nil {
-			e.handling.waitAtMost(closeGrace)
+			e.handling.WaitAtMost(closeGrace)
 			e.listener.Close()
 			e.startClosing()
 			go e.server.GracefulStop()       // which waits for blocked handlers too
-			e.inbound.waitAtMost(closeGrace) // a caller hangs up when it has its replies
+			e.inbound.WaitAtMost(closeGrace) // a caller hangs up when it has its replies
 		}
 		e.cancel(fmt.Errorf("this daemon has left the job: %w", syscall.EIO))
 		if e.server != nil {
 			e.server.Stop()
 		}
-		<-e.tasks.zero()
+		<-e.tasks.Zero()
 	})
 	return nil
 }

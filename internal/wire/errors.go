@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"syscall"
+
+	"github.com/lexfs/lexfs/internal/wire/internal/frame"
 )
 
 const maxErrorText = 16 << 10
@@ -12,7 +14,7 @@ var (
 	// ErrDead ends every call to a peer that has been declared dead. It wraps EIO.
 	ErrDead = fmt.Errorf("daemon is dead: %w", syscall.EIO)
 
-	errMalformed = errors.New("malformed message")
+	errMalformed = frame.ErrMalformed
 )
 
 // A failure is a handler's error on its way to the caller. It keeps the text, the errno and whether it is ErrDead.

@@ -8,25 +8,26 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/lexfs/lexfs/internal/wire/internal/frame"
 	"github.com/lexfs/lexfs/internal/wire/internal/stream"
 )
 
 func FuzzHeader(f *testing.F) {
-	for _, h := range []header{{kindSend, 2, Reply{3}}, {kindFetch, 0, Reply{MaxPayload}}, {kindReply, MaxHead, Reply{-1, 1}}} {
-		b := make([]byte, headerSize+5)
-		h.encode(b)
+	for _, h := range []frame.Header{{Kind: frame.Send, Head: 2, Numbers: Reply{3}}, {Kind: frame.Fetch, Head: 0, Numbers: Reply{MaxPayload}}, {Kind: frame.Reply, Head: MaxHead, Numbers: Reply{-1, 1}}} {
+		b := make([]byte, frame.Size+5)
+		h.Encode(b)
 		f.Add(b)
 	}
 	f.Fuzz(func(t *testing.T, b []byte) {
 		var head []byte
-		h, err := readHeader(stream.New(script{text: bytes.NewReader(b)}, stream.NewStock(0)), &head)
+		h, err := frame.Read(stream.New(script{text: bytes.NewReader(b)}, stream.NewStock(0)), &head)
 		if err != nil {
 			return
 		}
-		again := make([]byte, headerSize)
-		h.encode(again)
-		if size := h.numbers[0]; !bytes.HasPrefix(b, append(again, head...)) || len(head) != h.head || h.head > MaxHead ||
-			(h.kind == kindSend || h.kind == kindFetch) && (size < 0 || size > MaxPayload) {
+		again := make([]byte, frame.Size)
+		h.Encode(again)
+		if size := h.Numbers[0]; !bytes.HasPrefix(b, append(again, head...)) || len(head) != h.Head || h.Head > MaxHead ||
+			(h.Kind == frame.Send || h.Kind == frame.Fetch) && (size < 0 || size > MaxPayload) {
 			t.Fatalf("accepted as %+v", h)
 		}
 	})

@@ -10,6 +10,8 @@ import (
 	"io"
 	"net"
 	"slices"
+
+	"github.com/lexfs/lexfs/internal/wire/internal/secure"
 )
 
 // The handshake, before TLS and gRPC:
@@ -177,4 +179,13 @@ func (e *Endpoint) objection(h hello) string {
 func (p *peer) is(incarnation string) bool {
 	p.incarnation.CompareAndSwap(nil, &incarnation)
 	return *p.incarnation.Load() == incarnation
+}
+
+// encrypt starts TLS if the job asks for it. Its key comes from the secret and this connection's handshake, so a
+// relay cannot join one connection's handshake to another's TLS.
+func (e *Endpoint) encrypt(c net.Conn, handshake []byte, caller bool) (net.Conn, error) {
+	if !e.cfg.Encrypt {
+		return c, nil
+	}
+	return secure.Start(c, e.sign("tlskey", handshake, nil), caller)
 }

@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/lexfs/lexfs/internal/wire/internal/frame"
 	"github.com/lexfs/lexfs/internal/wire/internal/stream"
 )
 
@@ -149,10 +150,10 @@ func rawBulk(t *testing.T, from *Endpoint, to int, b *Bulk) (*connection, *strea
 	return c, stream.New(c.secured, from.scratch)
 }
 
-func sendRaw(t *testing.T, s *stream.Stream, h header, rest int) {
+func sendRaw(t *testing.T, s *stream.Stream, h frame.Header, rest int) {
 	t.Helper()
-	var b [headerSize]byte
-	h.encode(b[:])
+	var b [frame.Size]byte
+	h.Encode(b[:])
 	s.Put(append(b[:], make([]byte, rest)...))
 	if err := s.Flush(); err != nil {
 		t.Fatal(err)
@@ -161,22 +162,22 @@ func sendRaw(t *testing.T, s *stream.Stream, h header, rest int) {
 
 func TestMalformedRequestsEndTheConnection(t *testing.T) {
 	for name, c := range map[string]struct {
-		header
+		frame.Header
 		rest int
 	}{
 		"no kind":              {},
-		"a reply":              {header{kind: kindReply}, 0},
-		"huge head":            {header{kind: kindSend, head: MaxHead + 1}, 0},
-		"huge payload":         {header{kind: kindSend, numbers: Reply{MaxPayload + 1}}, 0},
-		"negative payload":     {header{kind: kindFetch, numbers: Reply{-1}}, 0},
-		"more than announced":  {header{kind: kindSend, numbers: Reply{10}}, 11},
-		"a fetch with payload": {header{kind: kindFetch, numbers: Reply{10}}, 10},
+		"a reply":              {frame.Header{Kind: frame.Reply}, 0},
+		"huge head":            {frame.Header{Kind: frame.Send, Head: MaxHead + 1}, 0},
+		"huge payload":         {frame.Header{Kind: frame.Send, Numbers: Reply{MaxPayload + 1}}, 0},
+		"negative payload":     {frame.Header{Kind: frame.Fetch, Numbers: Reply{-1}}, 0},
+		"more than announced":  {frame.Header{Kind: frame.Send, Numbers: Reply{10}}, 11},
+		"a fetch with payload": {frame.Header{Kind: frame.Fetch, Numbers: Reply{10}}, 10},
 	} {
 		j := startJob(t, 2, nil)
 		j.serve(bulkTest, func(*Transfer) (Reply, error) { t.Errorf("%s: a handler ran", name); return Reply{}, nil })
 		_, s := rawBulk(t, j[0], 1, bulkTest)
-		sendRaw(t, s, c.header, c.rest)
-		if _, err := readHeader(s, new([]byte)); err == nil || !j[1].Dead(0) {
+		sendRaw(t, s, c.Header, c.rest)
+		if _, err := frame.Read(s, new([]byte)); err == nil || !j[1].Dead(0) {
 			t.Errorf("%s: dead %v, %v", name, j[1].Dead(0), err)
 		}
 	}

@@ -78,7 +78,7 @@ func (l *listener) run(port net.Listener) {
 			continue
 		}
 		l.enter(socket)
-		l.e.tasks.run(func() { l.admit(socket) })
+		l.e.tasks.Go(func() { l.admit(socket) })
 	}
 }
 

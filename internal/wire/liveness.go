@@ -140,7 +140,7 @@ func (p *peer) ping() {
 	if p.pinging.Swap(true) {
 		return
 	}
-	p.e.tasks.run(func() {
+	p.e.tasks.Go(func() {
 		_ = p.e.Ping(p.node) // a reply is noted where it arrives
 		p.pinging.Store(false)
 	})
@@ -178,7 +178,7 @@ func (e *Endpoint) spread(dead int) {
 	for distance := 1; distance < e.cfg.Nodes; distance *= 2 {
 		if p := e.next(distance); p != nil && !slices.Contains(told, p) {
 			told = append(told, p)
-			e.tasks.run(func() { _, _ = methodDeath.Call(e, p.node, dead) }) // fails only by another death
+			e.tasks.Go(func() { _, _ = methodDeath.Call(e, p.node, dead) }) // fails only by another death
 		}
 	}
 }

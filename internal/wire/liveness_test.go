@@ -14,6 +14,8 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/lexfs/lexfs/internal/wire/internal/frame"
 )
 
 const shortTimeout = 2 * time.Second
@@ -258,7 +260,7 @@ func TestPeerThatStallsMidTransferDies(t *testing.T) {
 		return Reply{}, err
 	})
 	_, s := rawBulk(t, j[2], 0, bulkTest)
-	sendRaw(t, s, header{kind: kindSend, numbers: Reply{MaxPayload}}, 20_000)
+	sendRaw(t, s, frame.Header{Kind: frame.Send, Numbers: Reply{MaxPayload}}, 20_000)
 	if n := <-read; n != 20_000 || !j[0].Dead(2) {
 		t.Errorf("dead %v after %d bytes", j[0].Dead(2), n)
 	}

@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/lexfs/lexfs/internal/wire/internal/frame"
 	"github.com/lexfs/lexfs/internal/wire/wiretest"
 )
 
@@ -120,7 +121,7 @@ func TestFenceWaitsForTheHandlerOrKeepsItFromStarting(t *testing.T) {
 	})
 	id := slotID{Bulk: bulkTest.name}
 	c, s := rawBulk(t, j[0], 1, bulkTest)
-	sendRaw(t, s, header{kind: kindSend, numbers: Reply{1000}}, 300)
+	sendRaw(t, s, frame.Header{Kind: frame.Send, Numbers: Reply{1000}}, 300)
 	<-started
 	for transfer, want := range []outcome{1: {Final: true, Reply: Reply{300}}, 2: {}}[1:] {
 		got, err := methodFence.Call(j[0], 1, fence{id, c.number, uint64(transfer + 1)})
@@ -134,9 +135,9 @@ func TestFenceWaitsForTheHandlerOrKeepsItFromStarting(t *testing.T) {
 		t.Fatal(got, err)
 	}
 	_, s = rawBulk(t, j[0], 1, bulkTest)
-	writeHeader(s, header{kind: kindSend}, nil)
+	frame.Write(s, frame.Header{Kind: frame.Send}, nil)
 	_ = s.Flush() // the connection may be closed already
-	if _, err := readHeader(s, new([]byte)); err == nil || ended.Load() != 1 {
+	if _, err := frame.Read(s, new([]byte)); err == nil || ended.Load() != 1 {
 		t.Errorf("a fenced connection was served: %v", err)
 	}
 }

@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
-	"github.com/lexfs/lexfs/internal/checkpoint/spans"
+	"github.com/lexfs/lexfs/internal/checkpoint/reading"
 )
 
 // maxRestarts bounds the published files of one rule whose reading is followed at a time.
@@ -19,15 +19,9 @@ const maxRestarts = 1024
 type restart struct {
 	version   uint64
 	check     func(description.Sums) error
-	blocks    map[int64]*blockRead
-	whole     int64 // how many of them have been read from end to end
-	explained bool  // blocks that are not read are no mystery: lexfs refused them, or they were read before
+	blocks    *reading.Blocks
+	explained bool // blocks that are not read are no mystery: lexfs refused them, or they were read before
 	corrupt   error
-}
-
-type blockRead struct {
-	read spans.Set
-	sums description.Sums
 }
 
 // beginRestart is told of each reader, and refuses it if the file has been found corrupt.
@@ -41,7 +35,7 @@ func (c *checkpoint) beginRestart(source *Source) error {
 		}
 		delete(c.restarts, file)
 	}
-	c.restarts[c.file] = &restart{version: source.Version, check: source.Check, blocks: map[int64]*blockRead{}}
+	c.restarts[c.file] = &restart{version: source.Version, check: source.Check, blocks: reading.New(c.array.Ranks(), MaxSpans)}
 	return nil
 }
 
@@ -64,33 +58,8 @@ func (c *checkpoint) read(request ReadRequest) error {
 	if request.Rank == AllRanks || !request.Read.Valid(c.array.BlockSize(request.Rank)) {
 		return unix.EINVAL
 	}
-	length, b := c.array.BlockSize(request.Rank), r.blocks[request.Rank]
-	if b == nil {
-		b = &blockRead{}
-		r.blocks[request.Rank] = b
-	}
-	if b.read.Whole(length) {
-		r.whole--
-	}
-	// Sums of bytes that two readers both had cannot be taken apart, so the reader that had more counts.
-	if !slices.ContainsFunc(request.Read, func(s spans.Span) bool { return b.read.Meets(s[0], s[1]) }) && len(b.read) < MaxSpans {
-		b.read.Merge(request.Read)
-		b.sums = b.sums.Merge(request.Sums)
-	} else if request.Read.Count() >= b.read.Count() {
-		*b = blockRead{request.Read, request.Sums}
-	}
-	if !b.read.Whole(length) {
-		return nil
-	}
-	if r.whole++; r.whole < ranks {
-		return nil
-	}
-	var total description.Sums
-	for _, b := range r.blocks {
-		total = total.Merge(b.sums)
-	}
-	r.blocks, r.whole, r.explained = map[int64]*blockRead{}, 0, true
-	if r.check == nil {
+	total, complete := r.blocks.Add(request.Rank, c.array.BlockSize(request.Rank), request.Read, request.Sums)
+	if r.explained = r.explained || complete; !complete || r.check == nil {
 		return nil
 	}
 	if err := r.check(total); err != nil {
@@ -104,10 +73,7 @@ func (c *checkpoint) read(request ReadRequest) error {
 func (r *rule) warnOfPartialReads() {
 	for _, file := range slices.Sorted(maps.Keys(r.restarts)) {
 		restart, ranks := r.restarts[file], r.array.Ranks()
-		var read spans.Set
-		for _, rank := range slices.Sorted(maps.Keys(restart.blocks)) {
-			read.Add(rank, rank+1)
-		}
+		read := restart.blocks.Ranks()
 		if n := read.Count(); n > 0 && n < ranks && !restart.explained {
 			r.warn("only some blocks of %s were read, %d of %d, and not %s: check that the rule's grid %v is the job's",
 				file, n, ranks, read.Gaps(0, ranks).Ranks(r.array.FirstRank), r.array.Grid)

@@ -1,4 +1,5 @@
-package wire
+// Package secure starts TLS between two ends that share a secret.
+package secure
 
 import (
 	"crypto/ed25519"
@@ -9,14 +10,10 @@ import (
 	"net"
 )
 
-// encrypt starts TLS 1.3 if the job asks for it. Both ends derive one key from the secret and this
-// connection's handshake, and accept only a peer that signs with it. So there is no certificate to
-// manage, and a relay cannot join one connection's handshake to another's TLS.
-func (e *Endpoint) encrypt(c net.Conn, handshake []byte, caller bool) (net.Conn, error) {
-	if !e.cfg.Encrypt {
-		return c, nil
-	}
-	key := ed25519.NewKeyFromSeed(e.sign("tlskey", handshake, nil))
+// Start starts TLS 1.3. Both ends derive one key from the seed, and accept only a peer that signs with it. So there
+// is no certificate to manage.
+func Start(c net.Conn, seed []byte, caller bool) (net.Conn, error) {
+	key := ed25519.NewKeyFromSeed(seed)
 	public := key.Public().(ed25519.PublicKey)
 	template := new(x509.Certificate)
 	certificate, err := x509.CreateCertificate(rand.Reader, template, template, public, key)
