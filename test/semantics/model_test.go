@@ -137,10 +137,11 @@ func TestConcurrentCallsAreLinearizable(t *testing.T) {
 // One client writes every other cell, and so comes to write under claims. Now and then, while it goes on, a
 // second makes some call near its place from any node, and a third reads there.
 func TestBrokenStridesAreLinearizable(t *testing.T) {
-	const cell, writes, between = 64, 240, 20
+	// The orders to try multiply with each call that overlaps the writer's, so a history has few of those.
+	const cell, writes, between = 64, 59, 20
 	ops := []string{"read", "write", "append", "truncate", "size", "locked read"}
-	job, checked := start(t, 3), 0
-	for seed := range max(*seeds/6, 1) {
+	job, checked := start(t, 3), uint64(0)
+	for seed := range *seeds {
 		name, began := fmt.Sprint("file", seed), time.Now()
 		var files, appenders []*os.File
 		for node := range job.Mounts {
@@ -172,7 +173,7 @@ func TestBrokenStridesAreLinearizable(t *testing.T) {
 			for place := range places[client] {
 				node, c := random.IntN(3), call{"read", cell, place - 4 + random.IntN(10), byte(255 - place/between/2)}
 				if client == 1 {
-					c.op = ops[place/between/2%len(ops)]
+					c.op = ops[(int(seed)/3+place/between/2)%len(ops)]
 				}
 				err = errors.Join(err, record(client, c, files[node], appenders[node]))
 			}
@@ -186,8 +187,8 @@ func TestBrokenStridesAreLinearizable(t *testing.T) {
 		}
 	}
 	claimed := job.Total().WritesClaimed
-	if t.Logf("%d histories were checked, and %d writes used claims", checked, claimed); checked == 0 || claimed == 0 {
-		t.Error("want some of each")
+	if t.Logf("%d histories were checked, and %d writes used claims", checked, claimed); checked < *seeds/2 || claimed == 0 {
+		t.Error("want half of the histories, and some writes")
 	}
 }
 
