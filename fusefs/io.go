@@ -116,7 +116,11 @@ func (r *readResult) Done() {
 func (fs *filesystem) Fsync(_ <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
 	h := fs.handles.get(in.Fh)
 	h.synced.Store(true)
-	return fs.status(h.content.Sync())
+	err := h.content.Sync()
+	if h.unflushed.Load() { // a code that keeps its file open ends each dump with this
+		h.writes.Report()
+	}
+	return fs.status(err)
 }
 
 func (fs *filesystem) Fallocate(_ <-chan struct{}, in *fuse.FallocateIn) fuse.Status {

@@ -68,6 +68,21 @@ func (h *Handle) Finish() {
 	f.tellEnded(ended)
 }
 
+// resume undoes Finish, for a process that has inherited the handle and changes the file after all.
+func (h *Handle) resume() {
+	f := h.file
+	f.mu.Lock()
+	finished := h.finished
+	if h.finished = false; finished {
+		f.writers++
+		f.opens.Writers++
+	}
+	f.mu.Unlock()
+	if finished {
+		_, _ = askHome(f, proto.Resume, none{}) // a dead home fails the change itself
+	}
+}
+
 func (f *file) tellEnded(opens proto.Opens) {
 	if opens != (proto.Opens{}) {
 		_, _ = askHome(f, proto.Release, opens) // a dead home has nothing to count

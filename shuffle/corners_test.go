@@ -243,3 +243,21 @@ func TestStatsFitInAMessageHoweverManyFilesAreOpen(t *testing.T) {
 		t.Errorf("%d files: %v", len(s.Files), err)
 	}
 }
+
+func TestAHandleThatChangesTheFileAfterFinishIsAWriterAgain(t *testing.T) {
+	j := start(t, setup{nodes: 2, memory: 1 << 20, extent: 8 << 10})
+	h := j.open(1, "f", os.O_RDWR|os.O_CREATE)
+	writers := func() int { return must(j.nodes[0].Condition(h.Ino())).Opens.Writers }
+	for _, change := range []func() error{
+		func() error { return h.Write(layout.Identity, 0, []byte("more")) },
+		func() error { return h.Truncate(1) },
+	} {
+		j.check(errors.Join(h.Sync(), h.Close()))
+		h.Finish()
+		before := writers()
+		if j.check(change()); before != 0 || writers() != 1 {
+			t.Errorf("%d writers before the change and %d after it", before, writers())
+		}
+	}
+	j.release(h)
+}

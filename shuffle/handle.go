@@ -105,6 +105,7 @@ func (h *Handle) reshape(c proto.Change) error {
 	if err := errors.Join(f.Err(), f.node.refuseWrites(h.blocks)); err != nil {
 		return f.refused(err)
 	}
+	h.resume()
 	f.mu.Lock()
 	h.changed = true
 	f.mu.Unlock()

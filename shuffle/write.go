@@ -120,6 +120,11 @@ func (h *Handle) beginWrite() error {
 	f := h.file
 	f.gate.RLock()
 	f.mu.Lock()
+	if h.finished {
+		f.mu.Unlock()
+		h.resume()
+		f.mu.Lock()
+	}
 	if err := cmp.Or(f.Err(), f.node.refuseWrites(h.blocks)); err != nil {
 		f.mu.Unlock()
 		f.gate.RUnlock()

@@ -137,11 +137,11 @@ func TestKeepPrevious(t *testing.T) {
 		fileHolds(t, job.Path(0, "open.bin.prev"), noise(0, dumpSize))
 	})
 	t.Run("a file that stays open is whole when it is synced", func(t *testing.T) {
-		f := create(t, job.Path(0, "held.bin"))
+		f, second := create(t, job.Path(0, "held.bin")), time.Now().Truncate(time.Second)
 		for step := range byte(3) {
 			must(t, f.Truncate(0))
 			put(t, f, 0, noise(step, dumpSize))
-			must(t, f.Sync())
+			must(t, f.Sync(), os.Chtimes(f.Name(), second, second))
 		}
 		fileHolds(t, job.Path(1, "held.bin.prev"), noise(1, dumpSize))
 		put(t, f, 0, []byte("not synced"))

@@ -235,6 +235,19 @@ func (r *Record) Release(from int, opens proto.Opens) error {
 	return r.endIfSynced()
 }
 
+// Resume counts again a writer that a node has taken back, and whose descriptor is still open.
+func (r *Record) Resume(from int) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	m := r.members[from]
+	if m == nil || m.opens.All == 0 {
+		return proto.ErrMalformed
+	}
+	m.opens.Writers++
+	r.opens.Writers++
+	return nil
+}
+
 // release needs r.mu.
 func (r *Record) release(node int, m *member, opens proto.Opens) {
 	for _, count := range []*proto.Opens{&m.opens, &r.opens} {

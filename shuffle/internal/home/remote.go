@@ -40,6 +40,7 @@ func (h *Home) Serve(e *wire.Endpoint) {
 	serveRecord(e, h, proto.Reshape, func(r record, from int, c proto.Change) (none, error) { return none{}, r.Reshape(from, c) })
 	serveRecord(e, h, proto.BeginAppend, func(r record, _ int, _ none) (int64, error) { return r.BeginAppend() })
 	serveRecord(e, h, proto.EndAppend, func(r record, _ int, _ none) (none, error) { return none{}, r.EndAppend() })
+	serveRecord(e, h, proto.Resume, func(r record, from int, _ none) (none, error) { return none{}, r.Resume(from) })
 	serveRecord(e, h, proto.Fail, func(r record, _ int, cause proto.Fault) (none, error) { _ = r.Fail(&cause); return none{}, nil })
 	serveRecord(e, h, proto.Interrupt, func(r record, _ int, stopped bool) (none, error) { return none{}, r.Interrupt(stopped) })
 	serveRecord(e, h, proto.Retire, func(r record, _ int, _ none) (none, error) { r.Retire(); return none{}, nil })

@@ -52,6 +52,7 @@ var (
 	Activate    = about[Progress, Info]("Activate")
 	Close       = about[CloseRequest, None]("Close")
 	Release     = about[Opens, None]("Release")
+	Resume      = about[None, None]("Resume")
 	Size        = wire.NewQuery[About[None], SizeReply]("shuffle.Size")
 	Store       = about[bool, None]("Store")
 	Reshape     = about[Change, None]("Reshape")
