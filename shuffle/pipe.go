@@ -61,11 +61,10 @@ func (h *Handle) WriteFrom(v *layout.View, packed int64, pipe int, n int) (done 
 		h.out.deliver()
 		for ; len(fragments) > 0; fragments = fragments[1:] {
 			taken, applied, end, err := t.WriteFromPipe(fragments[:1], pipe)
+			parallel.Raise(&f.size, end) // even a part that was applied may have made the file longer
 			if inPipe, done = inPipe-taken, done+applied; err != nil || applied < fragments[0].Len {
-				parallel.Raise(&f.size, end) // the part that was applied may have made the file longer
 				return done, err
 			}
-			f.reached(&fragments[0])
 		}
 		return done, nil
 	})

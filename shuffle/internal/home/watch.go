@@ -93,6 +93,6 @@ func (h *Home) Condition(ino uint64) (proto.Condition, error) {
 		}) == nil
 	}
 	sound := !h.cfg.Journal.Damaged(ino) // a killed writer is recorded before its close
-	c.Whole, c.Synced = c.Whole && sound, (c.Whole || c.Synced) && sound
+	c.Whole, c.Synced = c.Whole && sound, c.Synced && sound
 	return c, nil
 }

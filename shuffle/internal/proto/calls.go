@@ -127,7 +127,7 @@ const (
 type Condition struct {
 	Opens  Opens
 	Whole  bool // it has no error, and all who changed it have closed it and were not killed
-	Synced bool // the same, but they may have synced it instead
+	Synced bool // it has no error and no killed writer, and is durable though its writers have it open
 }
 
 // OpenReply and LookupReply carry the home's clock, which ticks whenever one of its backing files
