@@ -83,10 +83,10 @@ func Paths(paths []string, o Options) ([]File, error) {
 	if len(found) == 0 {
 		o.Log.Warn().Strs("paths", paths).Msg("there are no files to check")
 	}
-	return c.settleAll(found)
+	return c.concludeAll(found)
 }
 
-func (c *checker) settleAll(found []finding) ([]File, error) {
+func (c *checker) concludeAll(found []finding) ([]File, error) {
 	meter := meter{report: c.Progress}
 	for _, f := range found {
 		meter.total += f.payload()

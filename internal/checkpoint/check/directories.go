@@ -41,7 +41,7 @@ func (c *checker) latestDirectory(pattern string, paths []string) (latest string
 		} else if i+1 < len(dirs) && withBytes(d.files) < withBytes(dirs[i+1].files) {
 			reason = fmt.Sprintf("it has %d files that are not empty, and %s before it has %d", withBytes(d.files), dirs[i+1].File.Path, withBytes(dirs[i+1].files))
 		} else {
-			verdicts, err := c.settleAll(d.files)
+			verdicts, err := c.concludeAll(d.files)
 			if files = append(files, verdicts...); err != nil {
 				return "", files, err
 			}
