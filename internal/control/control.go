@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/lexfs/lexfs/internal/backing"
+	"github.com/lexfs/lexfs/internal/parallel"
 	"github.com/lexfs/lexfs/layout"
 )
 
@@ -55,35 +56,10 @@ func Call(mountpoint string, request []byte) ([]byte, error) {
 }
 
 // Files counts the open control files of a mount. The zero value is ready to use.
-type Files struct {
-	mu     sync.Mutex
-	open   int
-	closed chan struct{} // closed when the count returns to 0
-}
-
-func (c *Files) add(n int) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.open == 0 {
-		c.closed = make(chan struct{})
-	}
-	if c.open += n; c.open == 0 {
-		close(c.closed)
-	}
-}
+type Files struct{ open parallel.Group }
 
 // Wait returns when no control file is open, or after the timeout.
-func (c *Files) Wait(timeout time.Duration) {
-	c.mu.Lock()
-	closed, open := c.closed, c.open
-	c.mu.Unlock()
-	if open > 0 {
-		select {
-		case <-closed:
-		case <-time.After(timeout):
-		}
-	}
-}
+func (c *Files) Wait(timeout time.Duration) { c.open.WaitAtMost(timeout) }
 
 // Stat returns the control file's attributes.
 func Stat() unix.Stat_t {
@@ -108,7 +84,7 @@ type File struct {
 func (c *Files) Open(answer func(ctx context.Context, request []byte) []byte) *File {
 	f := &File{files: c, answer: answer, replied: make(chan struct{})}
 	f.ctx, f.cancel = context.WithCancel(context.Background())
-	c.add(1)
+	c.open.Add(1)
 	return f
 }
 
@@ -150,7 +126,7 @@ func (c *File) Read(_ *layout.View, off int64, p []byte) (int, error) {
 
 func (c *File) Release() error {
 	c.cancel()
-	c.files.add(-1)
+	c.files.open.Add(-1)
 	return nil
 }
 
