@@ -135,13 +135,19 @@ func TestKernelCopiesSeeACloseBetweenLookupAndOpen(t *testing.T) {
 			if c.writing {
 				put(t, create(t, job.Path(1, name)), 0, want[:1])
 			}
-			opened, err := unix.Open(fmt.Sprint("/proc/self/fd/", fd(found)), c.flags|unix.O_CLOEXEC, 0)
-			must(t, err)
-			f := os.NewFile(uintptr(opened), found.Name())
-			defer f.Close()
-			copyHolds(t, "copy_file_range", f, want)
+			copyHolds(t, "copy_file_range", reopen(t, found, c.flags), want)
 		})
 	}
+}
+
+// reopen opens the file that an O_PATH descriptor has found, with no new lookup.
+func reopen(t *testing.T, found *os.File, flags int) *os.File {
+	t.Helper()
+	opened, err := unix.Open(fmt.Sprint("/proc/self/fd/", fd(found)), flags|unix.O_CLOEXEC, 0)
+	must(t, err)
+	f := os.NewFile(uintptr(opened), found.Name())
+	t.Cleanup(func() { _ = f.Close() }) // it wrote nothing
+	return f
 }
 
 func TestKernelCopiesOfAFileThatManyUpdate(t *testing.T) {
@@ -212,9 +218,24 @@ func TestReadOnlyMappings(t *testing.T) {
 	t.Run("are refused while the file is being written", func(t *testing.T) {
 		writer := create(t, job.Path(0, "output"))
 		create(t, job.Path(1, "output")) // a second node's first open pauses the writer
+		// So do two questions of size, and an open by name may ask that many.
+		found := open(t, job.Path(1, "output"), unix.O_PATH)
 		put(t, writer, 0, noise(1, extent))
-		_, err := unix.Mmap(fd(open(t, job.Path(1, "output"), os.O_RDONLY)), 0, extent, unix.PROT_READ, unix.MAP_SHARED)
+		_, err := unix.Mmap(fd(reopen(t, found, os.O_RDONLY)), 0, extent, unix.PROT_READ, unix.MAP_SHARED)
 		refused(t, "mmap", err, unix.ENODEV)
+	})
+	t.Run("hold the unclosed writes of an idle writer", func(t *testing.T) {
+		writer, want := create(t, job.Path(0, "idle")), noise(1, extent)
+		other := create(t, job.Path(1, "idle"))
+		put(t, writer, 0, want)
+		stat(t, other)
+		stat(t, other)
+		m := mapShared(t, open(t, job.Path(1, "idle"), os.O_RDONLY), extent, unix.PROT_READ)
+		mappingHolds(t, m, want)
+		want = noise(2, extent)
+		put(t, writer, 0, want)
+		must(t, writer.Close())
+		mappingHolds(t, m, want)
 	})
 	t.Run("a long read leaves few pages behind", func(t *testing.T) {
 		const size = 24 << 20
