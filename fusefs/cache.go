@@ -134,7 +134,7 @@ func (c caching) Read(cancel <-chan struct{}, in *fuse.ReadIn, p []byte) (fuse.R
 	h.follow()
 	h.inode.Pages.Filled(len(p))
 	r, status := c.filesystem.Read(cancel, in, p)
-	if status.Ok() && r.Size() == 0 && h.cached.Load() && h.inode.Pages.Refuses(int64(in.Offset), len(p)) {
+	if status.Ok() && r.Size() == 0 && h.inode.Pages.Refuses(int64(in.Offset), len(p)) {
 		r.Done()
 		return nil, fuse.EIO
 	}

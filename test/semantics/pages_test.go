@@ -438,3 +438,21 @@ func BenchmarkReads(b *testing.B) {
 		}
 	}
 }
+
+// The kernel reads ahead with several requests at once, and learns of a truncate from whichever is answered first.
+func TestKernelCopiesEndWhereATruncateCut(t *testing.T) {
+	job, long := start(t, 2), noise(1, 12*extent)
+	for kind, flags := range map[string]int{"read-only": os.O_RDONLY, "read-write": os.O_RDWR, "direct": unix.O_DIRECT} {
+		t.Run(kind, func(t *testing.T) {
+			writer := create(t, job.Path(1, kind))
+			old := open(t, job.Path(0, kind), flags)
+			for round := range 24 {
+				put(t, writer, 0, long)
+				must(t, writer.Sync())
+				size := (1+round%8)*extent/2 + round/8*100
+				must(t, writer.Truncate(int64(size)))
+				copyHolds(t, "copy_file_range", old, long[:size])
+			}
+		})
+	}
+}
