@@ -46,6 +46,7 @@ type filesystem struct {
 	retries retries
 	pages   pages.Cache
 	walks   walks.Table
+	space   space
 	lookups coalesce.Group[string, found]
 
 	door     *door.Door // nil if there is none

@@ -54,11 +54,18 @@ func dotted(dimensions []int64) string {
 // Passthrough reports whether a file goes straight to the backing. A glob without a slash is matched
 // against the last element of the path. Block names never pass through.
 func (r *Rules) Passthrough(name string) bool {
-	if r == nil || !globbed(r.passthrough, name) {
+	if !isLockProbe(name) && (r == nil || !globbed(r.passthrough, name)) {
 		return false
 	}
 	_, block := r.Match(name)
 	return !block
+}
+
+// isLockProbe recognises the empty file that each rank of Open MPI makes, locks and removes in every
+// MPI_File_open. Giving it a record, and a synced entry in the journal, was half of the cost of that call.
+func isLockProbe(name string) bool {
+	stem := strings.TrimRight(name, "0123456789")
+	return stem != name && strings.HasSuffix(stem, ".locktest.")
 }
 
 // PreviousSuffix ends the name of the copy that keep_previous keeps.
