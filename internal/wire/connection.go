@@ -125,7 +125,7 @@ func (e *Endpoint) dialSocket(ctx context.Context, addr string, link int) (net.C
 		return e.cfg.Network.Dial(ctx, addr)
 	}
 	// When several of this node's links share a subnet, the source address decides which of them is used.
-	var d net.Dialer
+	d := net.Dialer{Control: unpaced, KeepAlive: -1} // tune sets its own
 	to, _ := netip.ParseAddrPort(addr)
 	if from := slices.DeleteFunc(slices.Clone(e.subnets), func(s netip.Prefix) bool { return !s.Contains(to.Addr()) }); len(from) > 1 {
 		d.LocalAddr = &net.TCPAddr{IP: from[link%len(from)].Addr().AsSlice()}

@@ -26,7 +26,9 @@ type listener struct {
 
 func newListener(e *Endpoint) (*listener, error) {
 	l := &listener{e: e, admitted: make(chan net.Conn), log: e.cfg.Log.Sample(&zerolog.BurstSampler{Burst: 5, Period: time.Minute})}
-	listen := func(addr string) (net.Listener, error) { return net.Listen(network(addr), addr) }
+	listen := func(addr string) (net.Listener, error) {
+		return (&net.ListenConfig{Control: unpaced, KeepAlive: -1}).Listen(e.ctx, network(addr), addr)
+	}
 	if e.cfg.Network != nil {
 		listen = e.cfg.Network.Listen
 	}
