@@ -153,5 +153,5 @@ func (n *Node) eachFile(do func(*file) error) error {
 	return parallel.Each(n.allFiles(), parallel.Files, do)
 }
 
-// Prepare readies the first buffers, in the background.
-func (n *Node) Prepare() { n.tasks.Go(func() { n.owner.Prepare(int(n.cfg.Extent)) }) }
+// Prepare readies the first buffers, up to so many bytes, in the background.
+func (n *Node) Prepare(most int64) { n.tasks.Go(func() { n.owner.Prepare(int(n.cfg.Extent), most) }) }

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"runtime"
-	"runtime/debug"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -29,12 +28,6 @@ import (
 	"github.com/lexfs/lexfs/internal/state"
 	"github.com/lexfs/lexfs/internal/wire"
 	"github.com/lexfs/lexfs/shuffle"
-)
-
-// What the heap may hold beyond its part of --memory: the kernel's requests, and connections.
-const (
-	heapFloor   = 64 << 20
-	heapPerPeer = 128 << 10
 )
 
 // maxWarnings is in bytes, and keeps a snapshot within one message. The log has the rest.
@@ -193,22 +186,6 @@ func (d *Daemon) chooseHowToMount() (err error) {
 	return nil
 }
 
-func (d *Daemon) tuneProcess() {
-	c := &d.cfg
-	_ = os.Chdir("/") // only so as to keep no directory busy
-
-	// Extents lie outside the heap. Messages lie in it, and left alone the collector lets it double.
-	if os.Getenv("GOMEMLIMIT") == "" {
-		debug.SetMemoryLimit(heapFloor + 4*shuffle.ReceiveShare(c.Memory) + int64(c.Nodes)*heapPerPeer)
-	}
-
-	// Go has signalled the limit on descriptors as far as the hard one allows. A peer can cost six.
-	var limit unix.Rlimit
-	if need := uint64(256 + 6*c.Nodes); unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) == nil && limit.Cur < need {
-		c.Log.Warn().Msgf("this daemon may need %d descriptors and can have %d; raise `ulimit -Hn`", need, limit.Cur)
-	}
-}
-
 // assemble registers every handler. No peer knows this node's address yet.
 func (d *Daemon) assemble() (err error) {
 	c := &d.cfg
@@ -224,7 +201,7 @@ func (d *Daemon) assemble() (err error) {
 	if err != nil {
 		return exit.Errorf(exit.Unable, "node %d cannot start: %w", c.Node, err)
 	}
-	d.node.Prepare()
+	d.node.Prepare(mostPrepared(d.wire.FirstAddr(), c.Nodes))
 	d.locks, d.processes = locks.New(d.wire), process.NewTable(mounts.Resolve(c.Mountpoint))
 	d.previous = previous.New(previous.Config{Rules: c.Rules, Node: d.node, Wire: d.wire, Backing: d.files, Job: c.Job, Log: c.Log})
 	d.blocks = checkpoint.NewMount(checkpoint.MountConfig{

@@ -19,7 +19,7 @@ import (
 
 // traced returns the start of a command that logs the calls on files.
 func traced(log string) []string {
-	return []string{"strace", "--seccomp-bpf", "-f", "-y", "-s256", "-o", log, "-e", "trace=%file,%fstat,close,fcntl,read,pread64,getdents64"}
+	return []string{"strace", "--seccomp-bpf", "-f", "-y", "-s256", "-o", log, "-e", "trace=%file,%fstat,fstatfs,close,fcntl,read,pread64,getdents64"}
 }
 
 // callsUnder counts the calls in a trace that name a directory or anything under it.
@@ -71,6 +71,18 @@ func TestNamesCostFewBackingCalls(t *testing.T) {
 			t.Errorf("it made %v calls, want about one for each element", counts)
 		}
 	})
+	t.Run("statfs is shared, and does not stay old", func(t *testing.T) {
+		const times = 200
+		statfs := func() { must(t, unix.Statfs(job.Mounts[0], new(unix.Statfs_t))) }
+		if calls := count(func() {
+			for range times {
+				statfs()
+			}
+		}); calls > times/2 {
+			t.Errorf("%d of them made %d calls", times, calls)
+		}
+		jobtest.Eventually(t, "the backing to be asked again", func() bool { return count(statfs) > 0 })
+	})
 	t.Run("import numpy", func(t *testing.T) {
 		const python, packages = "/usr/bin/python3", "/venv/lib/python3/site-packages"
 		numpy, err := exec.Command(python, "-c", "import numpy; print(numpy.__path__[0], end='')").Output()
@@ -88,6 +100,32 @@ func TestNamesCostFewBackingCalls(t *testing.T) {
 			t.Error("want about one call for each element of each path")
 		}
 	})
+}
+
+func TestOpenMPIsLockProbesAreNotRecorded(t *testing.T) {
+	job := start(t, 1)
+	create(t, job.Path(0, "out.locktest.12"))
+	create(t, job.Path(0, "out.locktest.12x")) // any other new file is in the journal when its open returns
+	journals, err := filepath.Glob(job.Backing + "/.lexfs-*/*/journal.0")
+	if err != nil || len(journals) != 1 {
+		t.Fatal(journals, err)
+	}
+	text, err := os.ReadFile(journals[0])
+	must(t, err)
+	if strings.Contains(string(text), `"out.locktest.12"`) || !strings.Contains(string(text), `"out.locktest.12x"`) {
+		t.Errorf("the journal has %q", strings.TrimRight(string(text), "\x00"))
+	}
+}
+
+func TestEveryThreadOfADaemonMayWakeLate(t *testing.T) {
+	jobtest.NeedRoot(t) // to see another process's slack
+	job := jobtest.Start(t, jobtest.Options{Prepare: func(_ int, cmd *exec.Cmd) { cmd.Path = jobtest.PlainBinary(t) }})
+	for _, thread := range jobtest.Names(t, fmt.Sprintf("/proc/%d/task", job.Pid(0))) {
+		slack, err := os.ReadFile("/proc/" + thread + "/timerslack_ns")
+		if ended := errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ESRCH); !ended && string(slack) != "1000000\n" {
+			t.Errorf("thread %s has %q, %v", thread, slack, err)
+		}
+	}
 }
 
 func TestALinkThatReplacesADirectoryIsNotFollowed(t *testing.T) {

@@ -2,6 +2,7 @@ package door
 
 import (
 	"net"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -84,7 +85,8 @@ func (c *conn) listen(all *[lanes]lane) {
 }
 
 func (c *conn) start(request message) {
-	working := int(min((request.n-1)/maxPiece+1, lanes))
+	// More lanes than processors would only add connections to the owners.
+	working := min(int(min((request.n-1)/maxPiece+1, lanes)), max(runtime.NumCPU(), 2))
 	c.mu.Lock()
 	c.request, c.next, c.end, c.working = request, 0, request.n, working
 	c.mu.Unlock()

@@ -70,13 +70,8 @@ func New(cfg Config) *Owner {
 }
 
 // Prepare touches the first buffers while the application is still starting. They are offered to the system,
-// like any that is idle. A writer that waits for the backing goes round a few of them, and one that does not
-// takes all that it can.
-func (o *Owner) Prepare(extent int) {
-	most := int64(32 << 20)
-	if o.cfg.Background {
-		most = 128 << 20
-	}
+// like any that is idle. A job's first burst is often a restart, which takes all the buffers that it can.
+func (o *Owner) Prepare(extent int, most int64) {
 	for o.memory.addSpare(extent, min(o.cfg.Memory/8, most)) {
 	}
 }
