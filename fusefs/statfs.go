@@ -16,6 +16,7 @@ type space struct {
 	mu    sync.Mutex
 	asked time.Time
 	out   fuse.StatfsOut
+	err   error // shared too, or callers would wait in turn for a backing that is slow to fail
 }
 
 func (fs *filesystem) StatFs(_ <-chan struct{}, _ *fuse.InHeader, out *fuse.StatfsOut) fuse.Status {
@@ -25,12 +26,9 @@ func (fs *filesystem) StatFs(_ <-chan struct{}, _ *fuse.InHeader, out *fuse.Stat
 	if now.Sub(s.asked) > spaceAge {
 		asked := time.Now()
 		st, err := fs.Backing.Statfs()
-		if err != nil {
-			return fs.status(err)
-		}
-		s.asked, s.out = asked, fuse.StatfsOut{Blocks: st.Blocks, Bfree: st.Bfree, Bavail: st.Bavail, Files: st.Files, Ffree: st.Ffree,
+		s.asked, s.err, s.out = asked, err, fuse.StatfsOut{Blocks: st.Blocks, Bfree: st.Bfree, Bavail: st.Bavail, Files: st.Files, Ffree: st.Ffree,
 			Bsize: uint32(st.Bsize), Frsize: uint32(st.Frsize), NameLen: uint32(st.Namelen)}
 	}
 	*out = s.out
-	return fuse.OK
+	return fs.status(s.err)
 }

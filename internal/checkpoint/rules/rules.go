@@ -74,7 +74,7 @@ const PreviousSuffix = ".prev"
 // KeepsPrevious reports whether keep_previous names a file. It never names a kept copy or a checkpoint,
 // the description of either, a block or a passthrough file.
 func (r *Rules) KeepsPrevious(name string) bool {
-	if r == nil || !globbed(r.keepPrevious, name) || hidden(name) || globbed(r.passthrough, name) {
+	if r == nil || !globbed(r.keepPrevious, name) || hidden(name) || globbed(r.passthrough, name) || isLockProbe(name) {
 		return false
 	}
 	file := strings.TrimSuffix(name, ".json")

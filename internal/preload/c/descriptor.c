@@ -6,10 +6,8 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
-#include <stdio.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "interposer.h"
@@ -57,29 +55,12 @@ static bool is_file(struct file *f, int fd) {
   return f->device == st.st_dev && f->inode == st.st_ino;
 }
 
-/* open_on_fuse opens no file on any other filesystem. It looks the name up once, since each lookup goes to
- * the backing's server. */
-static int open_on_fuse(const char *path, int flags) {
-  int found = TEMP_FAILURE_RETRY(open(path, O_PATH | O_CLOEXEC)), fd = -1, cause = ENODEV;
-  if (found < 0) return -1;
-  struct statfs filesystem;
-  if (fstatfs(found, &filesystem) == 0 && filesystem.f_type == FUSE_MAGIC) {
-    char again[32];
-    snprintf(again, sizeof again, "/proc/self/fd/%d", found);
-    fd = TEMP_FAILURE_RETRY(open(again, flags));
-    cause = errno;
-  }
-  close(found);
-  errno = cause;
-  return fd;
-}
-
 static void reopen(struct file *f) {
   trim(MOST_OPEN - 1);
   if (open_count == MOST_OPEN) return;
   int flags = f->amode & MPI_MODE_RDONLY ? O_RDONLY : f->amode & MPI_MODE_WRONLY ? O_WRONLY : O_RDWR;
   /* Without O_DIRECT, lexfs would let a descriptor that only reads use the page cache. */
-  int fd = open_on_fuse(f->absolute, flags | O_CLOEXEC | O_DIRECT), limit = descriptor_limit();
+  int fd = TEMP_FAILURE_RETRY(open(f->absolute, flags | O_CLOEXEC | O_DIRECT)), limit = descriptor_limit();
   /* A new descriptor gets the lowest free number, so a high one in use shows that few are left. This one's own
    * number does not tell: it may have filled a gap that trim made. */
   int high = limit - limit / 4;

@@ -11,6 +11,8 @@
 
 #include "interposer.h"
 
+enum { FUSE_MAGIC = 0x65735546 };
+
 static pthread_mutex_t files_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct file *files;
 
@@ -65,10 +67,10 @@ static char *absolute_path(const char *path) {
   return asprintf(&joined, "%s/%s", directory, path) < 0 ? NULL : joined;
 }
 
-/* open_on_lexfs returns NULL for any other file. */
+/* open_on_lexfs returns NULL for any other file, and does not open it unless it is on FUSE. */
 static struct file *open_on_lexfs(const char *name, int amode) {
   const char *path = opened_path(name);
-  struct file *f = path ? malloc(sizeof *f) : NULL;
+  struct file *f = path && on_fuse(path) ? malloc(sizeof *f) : NULL;
   if (!f) return NULL;
   *f = (struct file){.amode = amode, .path = strdup(path), .absolute = absolute_path(path), .fd = -1, .pointer = -1,
                      .lock = PTHREAD_MUTEX_INITIALIZER};

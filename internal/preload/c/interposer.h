@@ -128,8 +128,6 @@ int file_error(struct file *f, const char *what, int cause);
 /* file_raise passes an error class to the file's handler, and returns it. */
 int file_raise(struct file *f, int error);
 void file_set_pointer(struct file *f, int64_t pointer);
-
-enum { FUSE_MAGIC = 0x65735546 };
 bool on_fuse(const char *path);
 
 /* descriptor_hold keeps f->fd open until descriptor_release, and tells whether it could open it. */
