@@ -10,7 +10,7 @@ import (
 )
 
 var (
-	// To the home of a rule. Each is the method of home.Home that has its name. Every rank makes the first six,
+	// To the home of a rule. Each is the method of home.Home that has its name. Every rank makes the first seven,
 	// so a node sends them together.
 	methodLook       = wire.NewCombined[home.LookRequest, home.LookReply]("checkpoint.Look")
 	methodRegister   = wire.NewCombined[home.RegisterRequest, home.RegisterReply]("checkpoint.Register")
@@ -18,6 +18,7 @@ var (
 	methodRefuse     = wire.NewCombined[home.RefuseRequest, wire.None]("checkpoint.Refuse")
 	methodRead       = wire.NewCombined[home.ReadRequest, wire.None]("checkpoint.Read")
 	methodUnlink     = wire.NewCombined[home.Target, wire.None]("checkpoint.Unlink")
+	methodDeferReal  = wire.NewCombined[home.RealRequest, bool]("checkpoint.DeferReal")
 	methodHeader     = wire.NewMethod[home.HeaderRequest, wire.None]("checkpoint.Header")
 	methodList       = wire.NewMethod[home.Target, home.ListReply]("checkpoint.List")
 	methodUnlinkFile = wire.NewMethod[home.Target, wire.None]("checkpoint.UnlinkFile")
@@ -51,6 +52,7 @@ func (m *Mount) serve() {
 	methodUnlink.Serve(e, func(_ int, t home.Target, waiting func()) (wire.None, error) {
 		return wire.None{}, h.Unlink(t, waiting)
 	})
+	methodDeferReal.Serve(e, func(_ int, r home.RealRequest, _ func()) (bool, error) { return h.DeferReal(r) })
 	methodHeader.Serve(e, command(h.Header))
 	methodList.Serve(e, query(h.List))
 	methodUnlinkFile.Serve(e, command(h.UnlinkFile))
@@ -109,7 +111,10 @@ func tellHomes[Req any](m *Mount, method wire.Method[Req, wire.None], r Req) err
 }
 
 // job is how a home reaches the other nodes.
-type job struct{ *MountConfig }
+type job struct {
+	*MountConfig
+	*warnings
+}
 
 func (j job) Report(file string, cause error) { j.Node.Report(file, cause) }
 

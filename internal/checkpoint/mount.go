@@ -61,10 +61,11 @@ type MountConfig struct {
 
 // Mount is one node's part in the job's checkpoints. Paths are relative to the mount.
 type Mount struct {
-	config  *MountConfig
-	arrays  []*rules.Array
-	home    *home.Home
-	handles atomic.Uint64
+	config   *MountConfig
+	arrays   []*rules.Array
+	home     *home.Home
+	handles  atomic.Uint64
+	warnings warnings
 
 	mu      sync.Mutex
 	writers map[home.Key][]*Block
@@ -78,11 +79,11 @@ type Mount struct {
 // NewMount registers its handlers with the wire, so it must come before the peers are set.
 func NewMount(c MountConfig) *Mount {
 	m := &Mount{config: &c, writers: map[home.Key][]*Block{}, holders: map[string][]*holders{},
-		lineage: map[rankOfRule]pastWriter{}, reals: map[string]uint64{}, mvs: map[uint32]*mv{}}
+		lineage: map[rankOfRule]pastWriter{}, reals: map[string]uint64{}, mvs: map[uint32]*mv{}, warnings: warnings{log: c.Log}}
 	if c.Rules != nil {
 		m.arrays = c.Rules.Arrays
 	}
-	m.home = home.New(m.arrays, func(a *rules.Array) home.Storage { return &storage{MountConfig: m.config, array: a} }, job{m.config}, c.Log)
+	m.home = home.New(m.arrays, func(a *rules.Array) home.Storage { return &storage{MountConfig: m.config, array: a} }, job{m.config, &m.warnings}, c.Log)
 	m.serve()
 	return m
 }
@@ -103,7 +104,7 @@ func (m *Mount) Sync() error { return tellHomes(m, methodSync, wire.None{}) }
 func (m *Mount) Finish() { m.home.Finish() }
 
 // Warnings returns what this node found odd, though no data was lost. It is complete after Finish.
-func (m *Mount) Warnings() []string { return m.home.Warnings() }
+func (m *Mount) Warnings() []string { return m.warnings.all() }
 
 // Unfinished returns the checkpoints that have their home on this node and are waiting for ranks.
 func (m *Mount) Unfinished() []home.Progress { return m.home.Unfinished() }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io/fs"
 	"path"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -105,7 +106,11 @@ func (s *storage) Describe(file string, st unix.Stat_t) (*home.Source, error) {
 		sums.Prefixes = nil // the home keeps the check for longer than it needs these
 		source.Check, sum = sums.CheckSums, d.Checksum
 	}
-	source.Version = xxhash.Sum64(fmt.Append(nil, now, sum))
+	version := now
+	if s.array.Offset > 0 {
+		version[0].ctime = unix.Timespec{} // writing the header must not start the check of the payload afresh
+	}
+	source.Version = xxhash.Sum64(fmt.Append(nil, version, sum))
 	s.stamps, s.source, s.described = now, source, published
 	return source, nil
 }
@@ -192,6 +197,17 @@ func (s *storage) WriteHeader(name string, h home.Header) error {
 	return ifPresent(errors.Join(err, file.Release()))
 }
 
+func (s *storage) ShowHeader(name string, header []byte) (restored func(), err error) {
+	file, err := s.Node.Open(name, unix.O_WRONLY, 0, shuffle.OpenOptions{})
+	if err != nil {
+		return func() {}, ifPresent(err)
+	}
+	if err = errors.Join(file.Write(layout.Identity, 0, header), file.Close(), file.Sync()); err != nil {
+		return nil, errors.Join(err, file.Release())
+	}
+	return func() { _ = file.Release() }, nil // an error would stick to the file
+}
+
 // MarkUnfinished gives the file a description of all that it should hold.
 func (s *storage) MarkUnfinished(file string) error {
 	if _, err := s.Backing.Stat(file + description.Suffix); !errors.Is(err, fs.ErrNotExist) {
@@ -206,6 +222,18 @@ func (s *storage) Remove(file string) error {
 		return err
 	}
 	return ifPresent(s.Node.Unlink(file))
+}
+
+// RemoveReal deletes real files under block names, unless others have taken those names.
+func (s *storage) RemoveReal(files []home.RealFile) error {
+	files = slices.Compact(files) // all blocks of a shared file have the same
+	return inParallel(len(files), func(i int) error {
+		st, err := s.Backing.Stat(files[i].Path)
+		if err == nil && st.Ino == files[i].Ino {
+			err = s.Node.Unlink(files[i].Path)
+		}
+		return ifPresent(err)
+	})
 }
 
 // awaitClosed fails if a file is open for writing. It allows for the kernel telling of a last close only

@@ -406,6 +406,34 @@ func TestACrashAfterADeleteLeavesACheckpoint(t *testing.T) {
 	j.wantPublished("1", 1)
 }
 
+func TestDeletedPerRankFilesOutlastTheNextDumpsPublishing(t *testing.T) {
+	for _, ending := range []string{"published", "crash", "incomplete"} {
+		t.Run(ending, func(t *testing.T) {
+			j := start(t, withHeader(small()), jobtest.Options{Flags: []string{"--drain", "background"}})
+			old := func(rank int) string { return filepath.Join(j.Backing, fmt.Sprint("b.1.", rank)) }
+			for rank := range 4 {
+				must(t, os.WriteFile(old(rank), j.block(1, rank), 0o644))
+			}
+			j.write("2", 2, 0, 1, 2)
+			j.remove("1", 0, 1, 2, 3)
+			switch ending {
+			case "published":
+				j.write("2", 2, 3)
+				j.Stop()
+				wantListing(t, j.Backing, "2.lat", "2.lat.json")
+				return
+			case "crash":
+				j.crash()
+			default:
+				j.wantFailure("the per-rank files of 1.lat were kept")
+			}
+			for rank := range 4 {
+				wantBytes(t, old(rank), j.block(1, rank))
+			}
+		})
+	}
+}
+
 func TestAnOldStepThatIsJoinedLateIsNotTheLatest(t *testing.T) {
 	j, old, then := start(t, small(), jobtest.Options{}), t.TempDir(), time.Now().Add(-time.Hour)
 	j.write("2", 2, 0, 1, 2, 3)

@@ -123,3 +123,30 @@ func TestAHeaderThatIsOpenAtTerminationIsPutBack(t *testing.T) {
 	j.wantFailure("missing: ranks 1")
 	j.wantHeader("x", header(1), 1)
 }
+
+func TestACrashWhileAnotherDumpsHeaderIsShownIsReported(t *testing.T) {
+	j := start(t, withHeader(small()), jobtest.Options{})
+	j.writeHeader("x", header(1))
+	j.write("x", 1, 0, 1, 2, 3)
+	j.writeHeader("x", header(2))
+	j.write("x", 2, 0)
+	j.open(j.at(0, "x.lat"), os.O_RDWR)
+	j.crash()
+	if r := jobtest.Lexfs(t, "check", j.final("x")); r.Code != 1 || !strings.Contains(r.Stdout, "incomplete") {
+		t.Errorf("dump 1 has the header of dump 2, and check gave %+v", r)
+	}
+}
+
+func TestAHeaderWriteDoesNotSpareARestartItsCheck(t *testing.T) {
+	j := start(t, withHeader(small()), jobtest.Options{})
+	j.write("x", 1, 0, 1, 2, 3)
+	j.writeAt(j.open(j.final("x"), os.O_WRONLY), []byte("12345678"), 1000)
+	for rank := range 3 {
+		_, err := os.ReadFile(j.path("x", rank))
+		must(t, err)
+	}
+	j.writeHeader("x", header(2))
+	_, err := os.ReadFile(j.path("x", 3))
+	wantErrno(t, err, syscall.EIO)
+	j.wantFailure("x.lat is corrupt")
+}

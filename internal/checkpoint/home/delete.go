@@ -2,7 +2,7 @@ package home
 
 import (
 	"fmt"
-	"regexp"
+	"maps"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -11,57 +11,24 @@ import (
 // A code that deletes its last checkpoint takes the next to be safe, which it is not until it is published. So a
 // deleted file stays for as long as it may be the last good one.
 
-// history is what became of a rule's generations.
-type history struct {
-	files        map[string]publication // those that this job has published, while they exist
-	newest       map[string]string      // the latest of them in each series
-	lost         uint64                 // the serial of the latest generation that failed
-	warnedMisfit bool
-	refused      string // the last checkpoint of which a name was refused
-}
-
-type publication struct {
-	serial      uint64
-	headerFirst bool
-}
-
-var numbers = regexp.MustCompile(`[0-9]+`)
-
-// series is the same for names that differ only in their numbers, as the steps of one field do.
-func series(file string) string { return numbers.ReplaceAllString(file, "0") }
-
-func (h *history) add(file string, p publication) {
-	if h.files[h.newest[series(file)]].serial < p.serial {
-		h.newest[series(file)] = file
-	}
-	h.files[file] = p
-}
-
-func (h *history) remove(file string) {
-	delete(h.files, file)
-	if h.newest[series(file)] == file {
-		delete(h.newest, series(file))
-	}
-}
-
 // noteRefusal counts a write that no generation took as a lost dump, since the application may now delete the last.
 func (r *rule) noteRefusal() {
 	r.serial++
-	r.history.lost = r.serial
+	r.history.Lose(r.serial)
 }
 
 // needed reports whether a dump that is newer than the published file is unfinished or lost, with none to show for it.
 func (c *checkpoint) needed() bool {
-	if newest, ok := c.history.newest[series(c.file)]; ok && newest != c.file {
+	if c.history.Superseded(c.file) {
 		return false
 	}
-	serial := c.history.files[c.file].serial
+	own, _ := c.history.Of(c.file)
 	for _, other := range c.checkpoints {
-		if other != c && slices.ContainsFunc(other.generations, func(g *generation) bool { return g.serial > serial && g.present > 0 }) {
+		if other != c && slices.ContainsFunc(other.generations, func(g *generation) bool { return g.serial > own.Serial && g.present > 0 }) {
 			return true
 		}
 	}
-	return c.history.lost > serial
+	return c.history.LostSince(own.Serial)
 }
 
 // Unlink removes the newest version of a block. The published file goes only with the last of its names.
@@ -185,6 +152,17 @@ func (h *Home) UnlinkFile(t Target) error {
 	})
 }
 
+// DeferReal takes over the removal of a real file under a block's name, if its dump is still needed.
+func (h *Home) DeferReal(r RealRequest) (bool, error) {
+	return with(h, r.Target, func(c *checkpoint) (bool, error) {
+		if !c.needed() {
+			return false, nil
+		}
+		c.reals[r.File] = struct{}{}
+		return true, nil
+	})
+}
+
 // Deferred reports whether a file has been deleted and is waiting to go.
 func (h *Home) Deferred(t Target) (bool, error) {
 	return with(h, t, func(c *checkpoint) (bool, error) {
@@ -196,6 +174,13 @@ func (h *Home) Deferred(t Target) (bool, error) {
 // removeUnneeded removes the deleted files that were waiting for a newer one.
 func (r *rule) removeUnneeded() {
 	for file, c := range r.checkpoints {
+		if len(c.reals) > 0 && !c.needed() {
+			if err := r.use(file).storage.RemoveReal(slices.Collect(maps.Keys(c.reals))); err != nil {
+				c.warn("the blocks of %s were deleted, but cannot be removed: %v", file, err)
+			}
+			clear(c.reals)
+			c.done()
+		}
 		if c.removal == nil || slices.ContainsFunc(c.generations, func(g *generation) bool { return g.present > 0 }) || c.needed() {
 			continue
 		}
@@ -213,8 +198,11 @@ func (r *rule) removeUnneeded() {
 }
 
 func (c *checkpoint) warnIfKept() {
-	if c.removal != nil {
+	if c.removal != nil || len(c.reals) > 0 {
 		c.removeUnneeded()
+	}
+	if len(c.reals) > 0 {
+		c.warn("the per-rank files of %s were kept although they were deleted, because the dump after them was not published", c.file)
 	}
 	if n := c.deletions(); c.removal != nil {
 		c.warn("%s was kept although it was deleted, because the dump after it was not published", c.file)
@@ -238,6 +226,6 @@ func (c *checkpoint) forget() {
 	if p := c.header.pending; p != nil && p.owner == nil {
 		c.header.pending = nil
 	}
-	c.history.remove(c.file)
+	c.history.Remove(c.file)
 	delete(c.restarts, c.file)
 }

@@ -32,12 +32,13 @@ type Header struct {
 }
 
 type headerState struct {
-	writers int
-	closed  chan struct{} // closed when writers falls to 0
-	wrote   bool
-	own     Header // what the published file had when the first writer came
-	shown   []byte // what that writer found in its place
-	pending *pendingHeader
+	writers  int
+	closed   chan struct{} // closed when writers falls to 0
+	wrote    bool
+	own      Header // what the published file had when the first writer came
+	shown    []byte // what that writer found in its place
+	restored func() // to be called once the file has its own back
+	pending  *pendingHeader
 }
 
 // A pendingHeader is the last that was written, until its writer begins another block.
@@ -76,6 +77,7 @@ func (h *Home) Header(r HeaderRequest) error {
 			return nil
 		}
 		close(s.closed)
+		defer s.restored()
 		return c.headerFailed(c.closeHeader(r.Process))
 	})
 }
@@ -93,14 +95,14 @@ func (c *checkpoint) openHeader() (err error) {
 			}
 		}
 		// The writer may change only a part of the newest header, so that is the one that it must find.
-		s.shown, s.wrote, s.closed = s.own.Bytes, false, make(chan struct{})
+		s.shown, s.wrote, s.closed, s.restored = s.own.Bytes, false, make(chan struct{}), func() {}
 		for _, g := range c.generations {
 			if g.header != nil {
 				s.shown = g.header
 			}
 		}
 		if s.own.Payload && !slices.Equal(s.shown, s.own.Bytes) {
-			if err := c.storage.WriteHeader(c.file, Header{Bytes: s.shown}); err != nil {
+			if s.restored, err = c.storage.ShowHeader(c.file, s.shown); err != nil {
 				return c.headerFailed(err)
 			}
 		}
@@ -144,6 +146,7 @@ func (c *checkpoint) closeHeader(writer process.ID) error {
 // abandonHeader does at the end of the job what a close that never came would have done.
 func (c *checkpoint) abandonHeader() {
 	if s := &c.header; s.writers > 0 {
+		defer s.restored()
 		s.own.Last = true
 		_ = c.headerFailed(c.restoreHeader(s.own, s.shown))
 	}
@@ -173,8 +176,8 @@ func (c *checkpoint) moveHeader() {
 	}
 	next := c.generations[i]
 	// A file that this job did not publish has had no blocks for a header to come after.
-	file, known := c.history.files[c.file]
-	if p.owner == nil && known && !file.headerFirst || p.owner != nil && !p.owner.headerFirst {
+	file, known := c.history.Of(c.file)
+	if p.owner == nil && known && !file.HeaderFirst || p.owner != nil && !p.owner.headerFirst {
 		return
 	}
 	next.header, next.headerFirst = p.bytes, true

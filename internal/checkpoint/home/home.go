@@ -33,6 +33,7 @@ import (
 
 	"github.com/lexfs/lexfs/internal/backing"
 	"github.com/lexfs/lexfs/internal/checkpoint/description"
+	"github.com/lexfs/lexfs/internal/checkpoint/history"
 	"github.com/lexfs/lexfs/internal/checkpoint/rules"
 	"github.com/lexfs/lexfs/internal/checkpoint/spans"
 	"github.com/lexfs/lexfs/internal/coalesce"
@@ -54,10 +55,13 @@ type Storage interface {
 	CopyBlock(from, to string, rank int64) error
 	ReadHeader(file string) (Header, error)
 	WriteHeader(file string, h Header) error
+	// ShowHeader writes another dump's header, and keeps the file in flight until restored is called.
+	ShowHeader(file string, header []byte) (restored func(), err error)
 	// MarkUnfinished makes lexfs check reject a file that has only its header.
 	MarkUnfinished(file string) error
 	// Remove deletes a published file and its description.
 	Remove(file string) error
+	RemoveReal([]RealFile) error
 }
 
 // Hidden is the file of one generation. Exactly one of Publish, Keep and Discard ends it.
@@ -97,6 +101,8 @@ type Job interface {
 	Running(node int, id process.ID) bool
 	// Report fails the job.
 	Report(file string, cause error)
+	// Warn tells of something odd, though no data was lost.
+	Warn(text string)
 }
 
 // Home is one node's work as a home. It is safe for concurrent use.
@@ -106,9 +112,8 @@ type Home struct {
 	rules    []*rule
 	finished atomic.Bool
 
-	mu       sync.Mutex
-	warnings []string
-	dead     []int
+	mu   sync.Mutex
+	dead []int
 }
 
 // A rule has the checkpoints of one [[array]].
@@ -118,11 +123,13 @@ type rule struct {
 	storage Storage
 	stats   coalesce.Group[string, unix.Stat_t]
 
-	mu          sync.Mutex
-	checkpoints map[string]*checkpoint
-	serial      uint64 // numbers generations and blocks in the order in which they begin
-	history     history
-	restarts    map[string]*restart
+	mu           sync.Mutex
+	checkpoints  map[string]*checkpoint
+	serial       uint64 // numbers generations and blocks in the order in which they begin
+	history      *history.History
+	warnedMisfit bool
+	refused      string // the last checkpoint of which a name was refused
+	restarts     map[string]*restart
 }
 
 // A checkpoint is the state of one final name. It lives only while it has something to remember.
@@ -137,7 +144,8 @@ type checkpoint struct {
 	// unlinked hides names from the published file. The value is whether that file's block was the one
 	// meant, as opposed to a newer one.
 	unlinked map[int64]bool
-	removal  *unix.Stat_t // the published file, if it was deleted and waits for a newer one
+	removal  *unix.Stat_t          // the published file, if it was deleted and waits for a newer one
+	reals    map[RealFile]struct{} // likewise, the per-rank files under its block names
 	evidence evidence
 	header   headerState
 }
@@ -147,7 +155,7 @@ func New(arrays []*rules.Array, storage func(*rules.Array) Storage, job Job, log
 	h := &Home{job: job, log: log}
 	for _, a := range arrays {
 		h.rules = append(h.rules, &rule{Home: h, array: a, storage: storage(a), checkpoints: map[string]*checkpoint{},
-			history: history{files: map[string]publication{}, newest: map[string]string{}}, restarts: map[string]*restart{}})
+			history: history.New(), restarts: map[string]*restart{}})
 	}
 	return h
 }
@@ -176,7 +184,7 @@ func (h *Home) run(t Target, do func(*checkpoint) error) error {
 func (r *rule) use(file string) *checkpoint {
 	c := r.checkpoints[file]
 	if c == nil {
-		c = &checkpoint{rule: r, file: file, unlinked: map[int64]bool{}}
+		c = &checkpoint{rule: r, file: file, unlinked: map[int64]bool{}, reals: map[RealFile]struct{}{}}
 		r.checkpoints[file] = c
 	}
 	c.users++
@@ -184,7 +192,7 @@ func (r *rule) use(file string) *checkpoint {
 }
 
 func (c *checkpoint) done() {
-	if c.users--; c.users == 0 && len(c.generations)+len(c.unlinked) == 0 && c.removal == nil && c.evidence.none() && c.header.none() {
+	if c.users--; c.users == 0 && len(c.generations)+len(c.unlinked)+len(c.reals) == 0 && c.removal == nil && c.evidence.none() && c.header.none() {
 		delete(c.checkpoints, c.file)
 	}
 }
@@ -310,22 +318,4 @@ func (h *Home) Finish() {
 	}
 }
 
-// Warnings returns what the home found odd, though no data was lost. It is complete after Finish.
-func (h *Home) Warnings() []string {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	return slices.Clone(h.warnings)
-}
-
-func (h *Home) warn(format string, args ...any) {
-	text := fmt.Sprintf(format, args...)
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if slices.Contains(h.warnings, text) {
-		return
-	}
-	h.log.Warn().Msg(text)
-	if len(h.warnings) < maxListed {
-		h.warnings = append(h.warnings, text)
-	}
-}
+func (h *Home) warn(format string, args ...any) { h.job.Warn(fmt.Sprintf(format, args...)) }

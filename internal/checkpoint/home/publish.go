@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/lexfs/lexfs/internal/checkpoint/history"
 )
 
 // This file has the beginning of a generation and its two ends: it is published, or it is dropped.
@@ -74,7 +76,7 @@ func (c *checkpoint) seal(g *generation) {
 		case g.err == nil:
 			c.nowPublished(g)
 		case errors.Is(g.err, ErrMoved):
-			c.history.lost = max(c.history.lost, g.serial)
+			c.history.Lose(g.serial)
 			c.job.Report(c.file, errors.New(g.err.Error()))
 		default:
 			c.lose(g, g.err)
@@ -107,7 +109,7 @@ func (c *checkpoint) publish(g *generation) error {
 
 func (c *checkpoint) nowPublished(g *generation) {
 	c.log.Debug().Str("file", c.file).Msg("published")
-	c.history.add(c.file, publication{serial: g.serial, headerFirst: g.headerFirst})
+	c.history.Add(c.file, history.Publication{Serial: g.serial, HeaderFirst: g.headerFirst})
 	if p := c.header.pending; p != nil && p.owner == g {
 		p.owner, p.before = nil, Header{Bytes: p.before.Bytes, Payload: true}
 	}
@@ -171,7 +173,8 @@ func (c *checkpoint) fail(g *generation, rank int64, cause string) {
 // lose fails the job for a generation that can never be published. It says so once, however many ranks fail.
 func (c *checkpoint) lose(g *generation, cause error) {
 	if !g.reported {
-		g.reported, c.history.lost = true, max(c.history.lost, g.serial)
+		g.reported = true
+		c.history.Lose(g.serial)
 		c.job.Report(c.file, fmt.Errorf("the checkpoint was not published, and any older one is untouched: %s. Its bytes are kept in %s until lexfs clean removes them",
 			cause.Error(), g.hidden.Path()))
 	}

@@ -29,8 +29,8 @@ func (h *Home) Register(node int, r RegisterRequest, waiting func()) (RegisterRe
 // however many ranks have such names.
 func (h *Home) Refuse(r RefuseRequest) error {
 	return h.run(r.Target, func(c *checkpoint) error {
-		if c.noteRefusal(); c.history.refused != c.file {
-			c.history.refused = c.file
+		if c.noteRefusal(); c.refused != c.file {
+			c.refused = c.file
 			c.job.Report(r.Path, errors.New(r.Cause))
 		}
 		return nil
@@ -225,15 +225,15 @@ func (c *checkpoint) handIn(id writerID, r HandInRequest, waiting func()) error 
 // closedShort warns as soon as every rank has closed a block that does not fit the rule. That cannot yet fail
 // the job, since some codes write in stages and close between them.
 func (c *checkpoint) closedShort(g *generation, b *block) {
-	if g.set(b, status{short: true}); g.short == c.array.Ranks() && !c.history.warnedMisfit {
+	if g.set(b, status{short: true}); g.short == c.array.Ranks() && !c.warnedMisfit {
 		c.warnOfMisfit("every rank has closed its block of %s unfinished; unless they write more, the rule does not fit: %s", c.file, g.faults(c.array))
 	}
 }
 
 // warnOfMisfit warns once for a rule, however many ranks and dumps show that it is wrong.
 func (r *rule) warnOfMisfit(format string, args ...any) {
-	if !r.history.warnedMisfit {
-		r.history.warnedMisfit = true
+	if !r.warnedMisfit {
+		r.warnedMisfit = true
 		r.warn(format, args...)
 	}
 }
