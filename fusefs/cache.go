@@ -1,6 +1,8 @@
 package fusefs
 
 import (
+	"os"
+
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
@@ -134,7 +136,9 @@ func (c caching) Read(cancel <-chan struct{}, in *fuse.ReadIn, p []byte) (fuse.R
 	h.follow()
 	h.inode.Pages.Filled(len(p))
 	r, status := c.filesystem.Read(cancel, in, p)
-	if status.Ok() && r.Size() == 0 && h.inode.Pages.Refuses(int64(in.Offset), len(p)) {
+	// Where nobody drops a file's pages, a request for one of them may be the only one that the kernel makes.
+	mayRefuse := h.pages != nil || len(p) > os.Getpagesize()
+	if status.Ok() && r.Size() == 0 && mayRefuse && h.inode.Pages.Refuses(int64(in.Offset), len(p)) {
 		r.Done()
 		return nil, fuse.EIO
 	}

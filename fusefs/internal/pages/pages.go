@@ -211,7 +211,8 @@ func (k *Copy) refresh(size int64) (err error) {
 		k.inode.Told(size)
 		k.cache.Kernel.InodeNotifyStoreCache(k.id, size-1, last)
 	}
-	if fills || k.inode.filled.Load() > 0 {
+	// A byte that was stored past this end has left a page that the kernel would ask for only once.
+	if fills || k.inode.filled.Load() > 0 || size < k.inode.largest.Load() {
 		k.drop()
 	}
 	return err
