@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"io"
+	"math"
 	"slices"
 	"sync"
 	"testing"
@@ -336,8 +337,12 @@ func TestMemoryIsStillFreedWhileTheNodeCloses(t *testing.T) {
 func TestPreparedBuffersServeTheFirstWritesWithinTheBudget(t *testing.T) {
 	run(t, 16, func(open func([]byte) *disk) {
 		d := open(nil)
-		d.owner.Prepare(size)
+		d.owner.Prepare(size, buffer.Cost(size))
 		m, prepared := d.owner.memory, 2*buffer.Cost(size)
+		if m.mapped != buffer.Cost(size) {
+			t.Errorf("%d bytes are mapped, want the one buffer that was allowed", m.mapped)
+		}
+		d.owner.Prepare(size, math.MaxInt64)
 		if m.mapped != prepared || d.owner.MemoryUsed() != 0 {
 			t.Errorf("%d bytes are mapped and %d used, want an eighth of the budget and none", m.mapped, d.owner.MemoryUsed())
 		}
