@@ -125,7 +125,7 @@ func (fs *filesystem) mayWrite(path string) error {
 
 // discard closes a handle that no inode has. Its errors have stuck to the file and failed the job.
 func (fs *filesystem) discard(h *handle) {
-	if err := errors.Join(h.content.Release(), h.header.Release(h.writer.Load() != 0)); err != nil {
+	if err := errors.Join(h.header.Release(h.writer.Load() != 0), h.content.Release()); err != nil {
 		fs.Log.Debug().Err(err).Msg("releasing a file")
 	}
 	fs.handles.drop(h.fh)
@@ -232,11 +232,12 @@ func (fs *filesystem) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 	} else {
 		err = h.content.Close()
 	}
+	// A header that belongs to another dump is taken back before the file leaves flight.
+	err = cmp.Or(err, h.header.Close(in.Pid, writer != 0))
 	// Only Release would say that no duplicate is left, and a crash before it would blame a file that is whole.
 	if s, ok := h.content.(shuffled); ok && !killed && h.synced.Load() && fs.writerIsDone(h, in.Pid) {
 		s.Finish()
 	}
-	err = cmp.Or(err, h.header.Close(in.Pid, writer != 0))
 	if wrote {
 		fs.published(h)
 		h.writes.Report()

@@ -31,6 +31,30 @@ func (n *Node) Report(path string, cause error) {
 	}
 }
 
+// ReportIncomplete is Report for a file that lexfs check must not vouch for.
+func (n *Node) ReportIncomplete(path string, cause error) {
+	st, err := n.cfg.Backing.Stat(path)
+	n.lose(&proto.Info{ID: markID(st.Ino), Path: path, Ino: st.Ino, Fault: proto.AsFault(n.cfg.Node, cause)}, err == nil)
+}
+
+// MarkInFlight is for a caller that makes a file wrong for a while. The journal has it in flight until end is called.
+func (n *Node) MarkInFlight(path string) (end func(), err error) {
+	st, err := n.cfg.Backing.Stat(path)
+	if err != nil {
+		return nil, err
+	}
+	id := uint64(markID(st.Ino))
+	end = func() { _ = n.cfg.Journal.End(id) } // the file merely stays suspect
+	if err := n.cfg.Journal.Begin(id, path, st.Ino); err != nil {
+		end()
+		return nil, err
+	}
+	return end, nil
+}
+
+// markID keeps those two apart in the journal from every record that a home makes.
+func markID(ino uint64) proto.ID { return proto.ID(ino | 1<<63) }
+
 // Failures returns the files whose data may be lost, as far as this node knows.
 func (n *Node) Failures() []counters.Failure {
 	n.mu.Lock()

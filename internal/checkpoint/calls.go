@@ -12,19 +12,19 @@ import (
 var (
 	// To the home of a rule. Each is the method of home.Home that has its name. Every rank makes the first seven,
 	// so a node sends them together.
-	methodLook       = wire.NewCombined[home.LookRequest, home.LookReply]("checkpoint.Look")
-	methodRegister   = wire.NewCombined[home.RegisterRequest, home.RegisterReply]("checkpoint.Register")
-	methodHandIn     = wire.NewCombined[home.HandInRequest, wire.None]("checkpoint.HandIn")
-	methodRefuse     = wire.NewCombined[home.RefuseRequest, wire.None]("checkpoint.Refuse")
-	methodRead       = wire.NewCombined[home.ReadRequest, wire.None]("checkpoint.Read")
-	methodUnlink     = wire.NewCombined[home.Target, wire.None]("checkpoint.Unlink")
-	methodDeferReal  = wire.NewCombined[home.RealRequest, bool]("checkpoint.DeferReal")
-	methodHeader     = wire.NewMethod[home.HeaderRequest, wire.None]("checkpoint.Header")
-	methodList       = wire.NewMethod[home.Target, home.ListReply]("checkpoint.List")
-	methodUnlinkFile = wire.NewMethod[home.Target, wire.None]("checkpoint.UnlinkFile")
-	methodDeferred   = wire.NewMethod[home.Target, bool]("checkpoint.Deferred")
-	methodAwaitFile  = wire.NewMethod[home.Target, wire.None]("checkpoint.AwaitFile")
-	methodForget     = wire.NewMethod[home.Target, wire.None]("checkpoint.Forget")
+	methodLook          = wire.NewCombined[home.LookRequest, home.LookReply]("checkpoint.Look")
+	methodRegister      = wire.NewCombined[home.RegisterRequest, home.RegisterReply]("checkpoint.Register")
+	methodHandIn        = wire.NewCombined[home.HandInRequest, wire.None]("checkpoint.HandIn")
+	methodRefuse        = wire.NewCombined[home.RefuseRequest, wire.None]("checkpoint.Refuse")
+	methodRead          = wire.NewCombined[home.ReadRequest, wire.None]("checkpoint.Read")
+	methodUnlink        = wire.NewCombined[home.Target, wire.None]("checkpoint.Unlink")
+	methodMayUnlinkReal = wire.NewCombined[home.Target, wire.None]("checkpoint.MayUnlinkReal")
+	methodHeader        = wire.NewMethod[home.HeaderRequest, wire.None]("checkpoint.Header")
+	methodList          = wire.NewMethod[home.Target, home.ListReply]("checkpoint.List")
+	methodUnlinkFile    = wire.NewMethod[home.Target, wire.None]("checkpoint.UnlinkFile")
+	methodDeferred      = wire.NewMethod[home.Target, bool]("checkpoint.Deferred")
+	methodAwaitFile     = wire.NewMethod[home.Target, wire.None]("checkpoint.AwaitFile")
+	methodForget        = wire.NewMethod[home.Target, wire.None]("checkpoint.Forget")
 	// To every home.
 	methodAwaitAll = wire.NewMethod[wire.None, wire.None]("checkpoint.AwaitAll")
 	methodSync     = wire.NewMethod[wire.None, wire.None]("checkpoint.Sync")
@@ -52,7 +52,9 @@ func (m *Mount) serve() {
 	methodUnlink.Serve(e, func(_ int, t home.Target, waiting func()) (wire.None, error) {
 		return wire.None{}, h.Unlink(t, waiting)
 	})
-	methodDeferReal.Serve(e, func(_ int, r home.RealRequest, _ func()) (bool, error) { return h.DeferReal(r) })
+	methodMayUnlinkReal.Serve(e, func(_ int, t home.Target, waiting func()) (wire.None, error) {
+		return wire.None{}, h.MayUnlinkReal(t, waiting)
+	})
 	methodHeader.Serve(e, command(h.Header))
 	methodList.Serve(e, query(h.List))
 	methodUnlinkFile.Serve(e, command(h.UnlinkFile))
@@ -117,6 +119,8 @@ type job struct {
 }
 
 func (j job) Report(file string, cause error) { j.Node.Report(file, cause) }
+
+func (j job) ReportIncomplete(file string, cause error) { j.Node.ReportIncomplete(file, cause) }
 
 func (j job) Running(node int, id process.ID) bool {
 	running, _ := methodRunning.Call(j.Wire, node, id) // a dead node's processes write no more

@@ -106,27 +106,18 @@ func (m *Mount) unlink(path string) error {
 	switch {
 	case err != nil:
 		return err
-	case real && m.config.Background && name.Array != nil && name.Err == nil && !found.Exists:
-		return m.unlinkReal(path, name)
 	case real:
+		if name.Array != nil && name.Err == nil && !found.Exists {
+			if _, err := askHome(m, methodMayUnlinkReal, m.target(name)); err != nil {
+				return err
+			}
+		}
 		return m.config.Node.Unlink(path)
 	case !found.Exists:
 		return unix.ENOENT
 	}
 	_, err = askHome(m, methodUnlink, m.target(name))
 	return err
-}
-
-// unlinkReal leaves a per-rank file to the home while its dump may be the last good one. The closes of the next
-// dump have returned, but under --drain background that does not make it safe.
-func (m *Mount) unlinkReal(path string, name rules.Name) error {
-	if st, _, _ := m.real(path); regular(st) { // the unlink tells of any error
-		r := home.RealRequest{Target: m.target(name), File: home.RealFile{Path: path, Ino: st.Ino}}
-		if deferred, err := askHome(m, methodDeferReal, r); deferred || err != nil {
-			return err
-		}
-	}
-	return m.config.Node.Unlink(path)
 }
 
 // identify says whether a block name stands for a real file, and if not for what, with all writes handed in.

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io/fs"
 	"path/filepath"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -37,7 +38,7 @@ func (h *hidden) Publish(dump home.Dump) error {
 	err := errors.Join(h.publish(dump), h.file.Release())
 	h.published.Add(1)
 	if err == nil {
-		err = h.RemoveReal(dump.Replaced)
+		err = h.removeReplaced(dump.Replaced)
 	}
 	if err == nil {
 		return nil
@@ -95,6 +96,18 @@ func (h *hidden) writeHeader(header []byte) error {
 		}
 		return copyAll(readerAt{old}, min(size, offset), func(p []byte, off int64) error { return h.file.Write(layout.Identity, off, p) })
 	}))
+}
+
+// removeReplaced deletes the real files whose names the application has written over.
+func (h *hidden) removeReplaced(files []home.RealFile) error {
+	files = slices.Compact(files) // all blocks of a shared file have the same
+	return inParallel(len(files), func(i int) error {
+		st, err := h.Backing.Stat(files[i].Path)
+		if err == nil && st.Ino == files[i].Ino {
+			err = h.Node.Unlink(files[i].Path)
+		}
+		return ifPresent(err)
+	})
 }
 
 // readerAt is short with a nil error at the end of the file.

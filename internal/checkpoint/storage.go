@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io/fs"
 	"path"
-	"slices"
 	"sync/atomic"
 	"time"
 
@@ -198,14 +197,13 @@ func (s *storage) WriteHeader(name string, h home.Header) error {
 }
 
 func (s *storage) ShowHeader(name string, header []byte) (restored func(), err error) {
-	file, err := s.Node.Open(name, unix.O_WRONLY, 0, shuffle.OpenOptions{})
-	if err != nil {
+	if restored, err = s.Node.MarkInFlight(name); err != nil {
 		return func() {}, ifPresent(err)
 	}
-	if err = errors.Join(file.Write(layout.Identity, 0, header), file.Close(), file.Sync()); err != nil {
-		return nil, errors.Join(err, file.Release())
+	if err = s.WriteHeader(name, home.Header{Bytes: header}); err != nil {
+		restored() // nothing was written, or else the error has stuck to the file
 	}
-	return func() { _ = file.Release() }, nil // an error would stick to the file
+	return restored, err
 }
 
 // MarkUnfinished gives the file a description of all that it should hold.
@@ -222,18 +220,6 @@ func (s *storage) Remove(file string) error {
 		return err
 	}
 	return ifPresent(s.Node.Unlink(file))
-}
-
-// RemoveReal deletes real files under block names, unless others have taken those names.
-func (s *storage) RemoveReal(files []home.RealFile) error {
-	files = slices.Compact(files) // all blocks of a shared file have the same
-	return inParallel(len(files), func(i int) error {
-		st, err := s.Backing.Stat(files[i].Path)
-		if err == nil && st.Ino == files[i].Ino {
-			err = s.Node.Unlink(files[i].Path)
-		}
-		return ifPresent(err)
-	})
 }
 
 // awaitClosed fails if a file is open for writing. It allows for the kernel telling of a last close only

@@ -406,32 +406,62 @@ func TestACrashAfterADeleteLeavesACheckpoint(t *testing.T) {
 	j.wantPublished("1", 1)
 }
 
-func TestDeletedPerRankFilesOutlastTheNextDumpsPublishing(t *testing.T) {
-	for _, ending := range []string{"published", "crash", "incomplete"} {
-		t.Run(ending, func(t *testing.T) {
-			j := start(t, withHeader(small()), jobtest.Options{Flags: []string{"--drain", "background"}})
-			old := func(rank int) string { return filepath.Join(j.Backing, fmt.Sprint("b.1.", rank)) }
-			for rank := range 4 {
-				must(t, os.WriteFile(old(rank), j.block(1, rank), 0o644))
-			}
-			j.write("2", 2, 0, 1, 2)
-			j.remove("1", 0, 1, 2, 3)
-			switch ending {
-			case "published":
-				j.write("2", 2, 3)
-				j.Stop()
-				wantListing(t, j.Backing, "2.lat", "2.lat.json")
-				return
-			case "crash":
-				j.crash()
-			default:
-				j.wantFailure("the per-rank files of 1.lat were kept")
-			}
-			for rank := range 4 {
-				wantBytes(t, old(rank), j.block(1, rank))
-			}
+// withOldFiles starts a job in a directory that has real per-rank files of step 1.
+func withOldFiles(t *testing.T, drain string) job {
+	j := start(t, withHeader(small()), jobtest.Options{Flags: []string{"--drain", drain}})
+	for rank := range 4 {
+		must(t, os.WriteFile(filepath.Join(j.Backing, fmt.Sprint("b.1.", rank)), j.block(1, rank), 0o644))
+	}
+	return j
+}
+
+func TestPerRankFilesGoOnceTheNextDumpIsDurable(t *testing.T) {
+	j := withOldFiles(t, "background")
+	j.write("2", 2, 0, 1, 2, 3)
+	j.remove("1", 0, 1, 2, 3)
+	j.crash()
+	j.wantPublished("2", 2)
+	if left, _ := filepath.Glob(j.Backing + "/b.1.*"); len(left) > 0 {
+		t.Errorf("%q were deleted and are still there", left)
+	}
+}
+
+func TestPerRankFilesStayIfTheNextDumpFails(t *testing.T) {
+	shortBlock := func(j job) {
+		j.write("2", 2, 0, 1, 2)
+		must(j.t, os.WriteFile(j.path("2", 3), j.block(2, 3)[:8], 0o644))
+	}
+	for _, c := range []struct {
+		name, drain string
+		dump        func(job)
+	}{
+		{"a short block", "close", shortBlock},
+		{"a short block in the background", "background", shortBlock},
+		{"publishing", "background", func(j job) {
+			j.open(j.at(0, "2.lat"), os.O_CREATE|os.O_WRONLY) // for which publishing waits, and then gives up
+			j.write("2", 2, 0, 1, 2, 3)
+		}},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			j := withOldFiles(t, c.drain)
+			c.dump(j)
+			wantErrno(t, os.Remove(j.path("1", 0)), syscall.EBUSY)
+			wantBytes(t, j.path("1", 0), j.block(1, 0))
+			j.wantFailure("may be part of the last good dump")
 		})
 	}
+}
+
+func TestARankMayDeleteItsOldFileBeforeTheOthersHaveWritten(t *testing.T) {
+	j := withOldFiles(t, "background")
+	for rank := range 4 {
+		j.write("2", 2, rank)
+		j.remove("1", rank)
+		_, err := os.Stat(j.path("1", rank))
+		wantErrno(t, err, syscall.ENOENT)
+	}
+	j.Stop()
+	wantListing(t, j.Backing, "2.lat", "2.lat.json")
 }
 
 func TestAnOldStepThatIsJoinedLateIsNotTheLatest(t *testing.T) {

@@ -3,6 +3,9 @@ package blocks
 import (
 	"bytes"
 	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
 	"strings"
 	"sync"
 	"syscall"
@@ -122,6 +125,29 @@ func TestAHeaderThatIsOpenAtTerminationIsPutBack(t *testing.T) {
 	j.terminate()
 	j.wantFailure("missing: ranks 1")
 	j.wantHeader("x", header(1), 1)
+	if r := jobtest.Lexfs(t, "check", j.final("x")); r.Code != 0 {
+		t.Errorf("dump 1 is whole, and check gave %+v", r)
+	}
+}
+
+func TestAHeaderThatCannotBePutBackIsReported(t *testing.T) {
+	jobtest.NeedRoot(t)
+	jobtest.Need(t, "setpriv")
+	j := start(t, withHeader(small()), jobtest.Options{Prepare: func(_ int, cmd *exec.Cmd) {
+		bound := exec.Command("setpriv", append([]string{"--bounding-set", "-dac_override"}, cmd.Args...)...) // so that modes apply to root
+		cmd.Path, cmd.Args = bound.Path, bound.Args
+	}})
+	j.writeHeader("x", header(1))
+	j.write("x", 1, 0, 1, 2, 3)
+	j.write("x", 2, 0)
+	f := j.open(j.at(0, "x.lat"), os.O_RDWR)
+	j.writeAt(f, header(2), 0)
+	must(t, f.Chmod(0o444))
+	wantErrno(t, f.Close(), syscall.EACCES)
+	j.wantFailure("its header may be that of another dump")
+	if r := jobtest.Lexfs(t, "check", j.final("x")); r.Code != 1 || !strings.Contains(r.Stdout, "incomplete") {
+		t.Errorf("dump 1 has the header of dump 2, and check gave %+v", r)
+	}
 }
 
 func TestACrashWhileAnotherDumpsHeaderIsShownIsReported(t *testing.T) {
@@ -135,6 +161,32 @@ func TestACrashWhileAnotherDumpsHeaderIsShownIsReported(t *testing.T) {
 	if r := jobtest.Lexfs(t, "check", j.final("x")); r.Code != 1 || !strings.Contains(r.Stdout, "incomplete") {
 		t.Errorf("dump 1 has the header of dump 2, and check gave %+v", r)
 	}
+}
+
+// If it left flight before that, a crash in between would leave dump 1 with the header of dump 2, and no record.
+func TestAFileStaysInFlightUntilItsHeaderIsBack(t *testing.T) {
+	j := start(t, withHeader(small()), jobtest.Options{})
+	j.write("x", 1, 0, 1, 2, 3)
+	j.write("x", 2, 0)
+	jobtest.Lexfs(t, "sync", j.Mounts[0])
+	flights := func() (n int) {
+		journals, _ := filepath.Glob(j.Backing + "/.lexfs-test/*/journal*")
+		for _, name := range journals {
+			text, err := os.ReadFile(name)
+			must(t, err)
+			n += len(regexp.MustCompile(`begin .* "x.lat"`).FindAll(text, -1))
+		}
+		return n
+	}
+	before := flights()
+	f := j.open(j.at(0, "x.lat"), os.O_WRONLY)
+	j.writeAt(f, header(2), 0)
+	must(t, f.Sync(), f.Close())
+	if n := flights() - before; n != 1 {
+		t.Errorf("the file went into flight %d times, want once", n)
+	}
+	j.wantFailure("missing: ranks 1")
+	j.wantPublished("x", 1)
 }
 
 func TestAHeaderWriteDoesNotSpareARestartItsCheck(t *testing.T) {

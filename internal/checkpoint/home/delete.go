@@ -2,7 +2,6 @@ package home
 
 import (
 	"fmt"
-	"maps"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -152,14 +151,23 @@ func (h *Home) UnlinkFile(t Target) error {
 	})
 }
 
-// DeferReal takes over the removal of a real file under a block's name, if its dump is still needed.
-func (h *Home) DeferReal(r RealRequest) (bool, error) {
-	return with(h, r.Target, func(c *checkpoint) (bool, error) {
-		if !c.needed() {
-			return false, nil
+// MayUnlinkReal comes before a real file under a block's name is removed. It waits for the dumps that are being
+// published, and refuses if a newer one has failed. One that ranks have yet to finish is no reason, since a rank
+// may delete its old file as soon as it has written its new one.
+func (h *Home) MayUnlinkReal(t Target, waiting func()) error {
+	return h.run(t, func(c *checkpoint) error {
+		stuck := false
+		c.each(".", func(other *checkpoint) {
+			if other.publishing() {
+				waiting()
+				other.awaitSealed()
+			}
+			stuck = stuck || slices.ContainsFunc(other.generations, func(g *generation) bool { return g.begun && g.stuck(c.array) })
+		})
+		if (stuck || c.history.LostSince(0)) && !c.history.Superseded(c.file) {
+			return fmt.Errorf("it is kept: a newer dump was not published, so it may be part of the last good dump: %w", unix.EBUSY)
 		}
-		c.reals[r.File] = struct{}{}
-		return true, nil
+		return nil
 	})
 }
 
@@ -174,13 +182,6 @@ func (h *Home) Deferred(t Target) (bool, error) {
 // removeUnneeded removes the deleted files that were waiting for a newer one.
 func (r *rule) removeUnneeded() {
 	for file, c := range r.checkpoints {
-		if len(c.reals) > 0 && !c.needed() {
-			if err := r.use(file).storage.RemoveReal(slices.Collect(maps.Keys(c.reals))); err != nil {
-				c.warn("the blocks of %s were deleted, but cannot be removed: %v", file, err)
-			}
-			clear(c.reals)
-			c.done()
-		}
 		if c.removal == nil || slices.ContainsFunc(c.generations, func(g *generation) bool { return g.present > 0 }) || c.needed() {
 			continue
 		}
@@ -198,11 +199,8 @@ func (r *rule) removeUnneeded() {
 }
 
 func (c *checkpoint) warnIfKept() {
-	if c.removal != nil || len(c.reals) > 0 {
+	if c.removal != nil {
 		c.removeUnneeded()
-	}
-	if len(c.reals) > 0 {
-		c.warn("the per-rank files of %s were kept although they were deleted, because the dump after them was not published", c.file)
 	}
 	if n := c.deletions(); c.removal != nil {
 		c.warn("%s was kept although it was deleted, because the dump after it was not published", c.file)

@@ -57,6 +57,8 @@ func (w *world) Report(file string, cause error) {
 	w.locked(func() { w.reports = append(w.reports, file+": "+cause.Error()) })
 }
 
+func (w *world) ReportIncomplete(file string, cause error) { w.Report(file, cause) }
+
 func (w *world) Warn(text string) { w.t.Log(text) }
 
 func (w *world) Running(_ int, id process.ID) (running bool) {

@@ -255,3 +255,8 @@ func (g *generation) faults(a *rules.Array) string {
 	}
 	return strings.Join(words, "; ")
 }
+
+// stuck reports whether every rank has closed its block, and some are short.
+func (g *generation) stuck(a *rules.Array) bool {
+	return g.short > 0 && g.short+g.complete == a.Ranks()
+}

@@ -103,7 +103,7 @@ func (c *checkpoint) openHeader() (err error) {
 		}
 		if s.own.Payload && !slices.Equal(s.shown, s.own.Bytes) {
 			if s.restored, err = c.storage.ShowHeader(c.file, s.shown); err != nil {
-				return c.headerFailed(err)
+				return err
 			}
 		}
 	}
@@ -115,7 +115,7 @@ func (c *checkpoint) closeHeader(writer process.ID) error {
 	s := &c.header
 	own, shown := s.own, s.shown
 	s.own, s.shown = Header{}, nil
-	if c.array.Offset > maxHeader {
+	if c.array.Offset > maxHeader || own.Payload && !s.wrote && slices.Equal(own.Bytes, shown) {
 		return nil
 	}
 	now, err := c.storage.ReadHeader(c.file)
@@ -201,7 +201,7 @@ func (c *checkpoint) restoreHeader(own Header, now []byte) error {
 
 func (c *checkpoint) headerFailed(err error) error {
 	if err != nil {
-		c.job.Report(c.file, fmt.Errorf("its header may be that of another dump: %s", err.Error()))
+		c.job.ReportIncomplete(c.file, fmt.Errorf("its header may be that of another dump: %s", err.Error()))
 	}
 	return err
 }

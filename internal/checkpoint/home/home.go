@@ -61,7 +61,6 @@ type Storage interface {
 	MarkUnfinished(file string) error
 	// Remove deletes a published file and its description.
 	Remove(file string) error
-	RemoveReal([]RealFile) error
 }
 
 // Hidden is the file of one generation. Exactly one of Publish, Keep and Discard ends it.
@@ -101,6 +100,8 @@ type Job interface {
 	Running(node int, id process.ID) bool
 	// Report fails the job.
 	Report(file string, cause error)
+	// ReportIncomplete also makes lexfs check reject the file.
+	ReportIncomplete(file string, cause error)
 	// Warn tells of something odd, though no data was lost.
 	Warn(text string)
 }
@@ -144,8 +145,7 @@ type checkpoint struct {
 	// unlinked hides names from the published file. The value is whether that file's block was the one
 	// meant, as opposed to a newer one.
 	unlinked map[int64]bool
-	removal  *unix.Stat_t          // the published file, if it was deleted and waits for a newer one
-	reals    map[RealFile]struct{} // likewise, the per-rank files under its block names
+	removal  *unix.Stat_t // the published file, if it was deleted and waits for a newer one
 	evidence evidence
 	header   headerState
 }
@@ -184,7 +184,7 @@ func (h *Home) run(t Target, do func(*checkpoint) error) error {
 func (r *rule) use(file string) *checkpoint {
 	c := r.checkpoints[file]
 	if c == nil {
-		c = &checkpoint{rule: r, file: file, unlinked: map[int64]bool{}, reals: map[RealFile]struct{}{}}
+		c = &checkpoint{rule: r, file: file, unlinked: map[int64]bool{}}
 		r.checkpoints[file] = c
 	}
 	c.users++
@@ -192,7 +192,7 @@ func (r *rule) use(file string) *checkpoint {
 }
 
 func (c *checkpoint) done() {
-	if c.users--; c.users == 0 && len(c.generations)+len(c.unlinked)+len(c.reals) == 0 && c.removal == nil && c.evidence.none() && c.header.none() {
+	if c.users--; c.users == 0 && len(c.generations)+len(c.unlinked) == 0 && c.removal == nil && c.evidence.none() && c.header.none() {
 		delete(c.checkpoints, c.file)
 	}
 }
@@ -253,7 +253,7 @@ func (h *Home) Unfinished() (all []Progress) {
 	h.each(".", func(c *checkpoint) {
 		for _, g := range c.generations {
 			if g.state == filling && g.begun && len(all) < maxListed {
-				all = append(all, Progress{c.file, g.faults(c.array), g.short > 0 && g.short+g.complete == c.array.Ranks()})
+				all = append(all, Progress{c.file, g.faults(c.array), g.stuck(c.array)})
 			}
 		}
 	})

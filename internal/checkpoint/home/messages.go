@@ -49,12 +49,6 @@ type RealFile struct {
 	Ino  uint64
 }
 
-// A RealRequest is about the real file under a target's name.
-type RealRequest struct {
-	Target
-	File RealFile
-}
-
 // A RegisterRequest makes an open file one of a block's writers. It comes with the open if that creates or
 // truncates the block, and otherwise before the first write. It comes again only to truncate, or to go on
 // after a hand-in.
