@@ -235,7 +235,7 @@ func (fs *filesystem) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 	// A header that belongs to another dump is taken back before the file leaves flight.
 	err = cmp.Or(err, h.header.Close(in.Pid, writer != 0))
 	// Only Release would say that no duplicate is left, and a crash before it would blame a file that is whole.
-	if s, ok := h.content.(shuffled); ok && !killed && h.synced.Load() && fs.writerIsDone(h, in.Pid) {
+	if s, ok := h.content.(shuffled); ok && !killed && h.synced.Load() && h.header.Settled() && fs.writerIsDone(h, in.Pid) {
 		s.Finish()
 	}
 	if wrote {

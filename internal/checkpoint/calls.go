@@ -24,6 +24,7 @@ var (
 	methodUnlinkFile    = wire.NewMethod[home.Target, wire.None]("checkpoint.UnlinkFile")
 	methodDeferred      = wire.NewMethod[home.Target, bool]("checkpoint.Deferred")
 	methodAwaitFile     = wire.NewMethod[home.Target, wire.None]("checkpoint.AwaitFile")
+	methodMoveFile      = wire.NewMethod[home.Target, wire.None]("checkpoint.MoveFile")
 	methodForget        = wire.NewMethod[home.Target, wire.None]("checkpoint.Forget")
 	// To every home.
 	methodAwaitAll = wire.NewMethod[wire.None, wire.None]("checkpoint.AwaitAll")
@@ -60,6 +61,7 @@ func (m *Mount) serve() {
 	methodUnlinkFile.Serve(e, command(h.UnlinkFile))
 	methodDeferred.Serve(e, query(h.Deferred))
 	methodAwaitFile.Serve(e, command(h.AwaitFile))
+	methodMoveFile.Serve(e, command(h.MoveFile))
 	methodForget.Serve(e, command(h.Forget))
 	methodAwaitAll.Serve(e, command(func(wire.None) error {
 		h.AwaitAll()

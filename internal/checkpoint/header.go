@@ -2,6 +2,7 @@ package checkpoint
 
 import (
 	"sync"
+	"sync/atomic"
 
 	"github.com/lexfs/lexfs/internal/checkpoint/home"
 )
@@ -13,6 +14,7 @@ type Header struct {
 	request home.HeaderRequest
 	holders *holders
 	closed  sync.Once
+	settled atomic.Bool
 }
 
 // OpenHeader comes before any ordinary file is opened for writing. It returns nil unless the file has a header.
@@ -57,7 +59,11 @@ func (h *Header) Release(wrote bool) (err error) {
 			}
 			h.request.Close, h.request.Wrote = true, wrote
 			_, err = askHome(h.mount, methodHeader, h.request)
+			h.settled.Store(true)
 		})
 	}
 	return err
 }
+
+// Settled reports whether the home has given what was written to its dump.
+func (h *Header) Settled() bool { return h == nil || h.settled.Load() }

@@ -23,8 +23,8 @@ func (m *Mount) Rename(from, to string, flags uint, thread uint32) error {
 	for _, path := range []string{from, to} {
 		// Publishing moves a file and its description in two steps, as this does.
 		if name, ok := m.finalOf(path); ok {
-			if err := m.tell(methodAwaitFile, name.File); err != nil {
-				return err
+			if err := m.tell(methodMoveFile, name.File); err != nil {
+				return m.explain(path, err)
 			}
 		}
 	}

@@ -184,8 +184,15 @@ func (s *storage) ReadHeader(name string) (h home.Header, err error) {
 
 // WriteHeader also puts the file's time back, by which lexfs check --latest goes.
 func (s *storage) WriteHeader(name string, h home.Header) error {
-	// A node that has stopped takes only the writes of checkpoints.
-	file, err := s.Node.Open(name, unix.O_WRONLY, 0, shuffle.OpenOptions{Blocks: h.Last})
+	err := s.writeHeaderAs(name, h, shuffle.OpenOptions{})
+	if errors.Is(err, unix.EROFS) { // a node that has stopped takes only the writes of checkpoints
+		err = s.writeHeaderAs(name, h, shuffle.OpenOptions{Blocks: true})
+	}
+	return err
+}
+
+func (s *storage) writeHeaderAs(name string, h home.Header, o shuffle.OpenOptions) error {
+	file, err := s.Node.Open(name, unix.O_WRONLY, 0, o)
 	if err != nil {
 		return ifPresent(err)
 	}

@@ -438,28 +438,37 @@ func TestPerRankFilesStayIfTheNextDumpFails(t *testing.T) {
 		{"a short block", "close", shortBlock},
 		{"a short block in the background", "background", shortBlock},
 		{"publishing", "background", func(j job) {
-			j.open(j.at(0, "2.lat"), os.O_CREATE|os.O_WRONLY) // for which publishing waits, and then gives up
-			j.write("2", 2, 0, 1, 2, 3)
+			j.write("2", 2, 0, 1, 2)
+			f := j.open(j.path("2", 3), replace)
+			j.writeAt(f, j.block(2, 3), 0)
+			must(j.t, os.Mkdir(j.final("2"), 0o755), f.Close())
 		}},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			j := withOldFiles(t, c.drain)
 			c.dump(j)
-			wantErrno(t, os.Remove(j.path("1", 0)), syscall.EBUSY)
-			wantBytes(t, j.path("1", 0), j.block(1, 0))
+			wantErrno(t, os.Remove(j.path("1", 3)), syscall.EBUSY)
+			wantBytes(t, j.path("1", 3), j.block(1, 3))
 			j.wantFailure("may be part of the last good dump")
 		})
 	}
 }
 
-func TestARankMayDeleteItsOldFileBeforeTheOthersHaveWritten(t *testing.T) {
+func TestARankMayDeleteItsOldFileBeforeTheDumpIsFinished(t *testing.T) {
 	j := withOldFiles(t, "background")
+	head := j.open(j.at(0, "2.lat"), os.O_CREATE|os.O_WRONLY)
 	for rank := range 4 {
-		j.write("2", 2, rank)
+		must(t, os.WriteFile(j.path("2", rank), j.block(2, rank)[:8], 0o644))
+	}
+	for rank := range 4 {
+		f := j.open(j.path("2", rank), os.O_WRONLY)
+		j.writeAt(f, j.block(2, rank)[8:], 8)
+		must(t, f.Close())
 		j.remove("1", rank)
 		_, err := os.Stat(j.path("1", rank))
 		wantErrno(t, err, syscall.ENOENT)
 	}
+	must(t, head.Close())
 	j.Stop()
 	wantListing(t, j.Backing, "2.lat", "2.lat.json")
 }

@@ -189,6 +189,49 @@ func TestAFileStaysInFlightUntilItsHeaderIsBack(t *testing.T) {
 	j.wantPublished("x", 1)
 }
 
+func TestAChildsCloseDoesNotEndTheFlightOfAHeader(t *testing.T) {
+	j := start(t, withHeader(small()), jobtest.Options{})
+	j.write("x", 1, 0, 1, 2, 3)
+	j.write("x", 2, 0)
+	dd := exec.Command("dd", "conv=notrunc,fsync")
+	dd.Stdin, dd.Stdout = bytes.NewReader(header(2)), j.open(j.at(0, "x.lat"), os.O_WRONLY)
+	must(t, dd.Run())
+	j.crash()
+	if r := jobtest.Lexfs(t, "check", j.final("x")); r.Code != 1 || !strings.Contains(r.Stdout, "incomplete") {
+		t.Errorf("dump 1 has the header of dump 2, and check gave %+v", r)
+	}
+}
+
+func TestARenameDoesNotTakeAnotherDumpsHeaderAlong(t *testing.T) {
+	j := start(t, withHeader(small()), jobtest.Options{})
+	j.write("x", 1, 0, 1, 2, 3)
+	j.write("x", 2, 0)
+	f := j.open(j.at(0, "x.lat"), os.O_WRONLY)
+	j.writeAt(f, header(2), 0)
+	wantErrno(t, os.Rename(j.at(0, "x.lat"), j.at(0, "old.lat")), syscall.EBUSY)
+	must(t, f.Close(), os.Rename(j.at(0, "x.lat"), j.at(0, "old.lat")))
+	j.write("x", 2, 1, 2, 3)
+	j.Stop()
+	j.wantPublished("old", 1)
+	j.wantHeader("x", header(2), 2)
+}
+
+func TestAHomeThatHasUnmountedStillPutsAHeaderBack(t *testing.T) {
+	for gone := range 2 { // one of them is the home
+		j := start(t, withHeader(small()), jobtest.Options{})
+		j.write("x", 1, 0, 1, 2, 3)
+		j.Daemons[gone].Signal(syscall.SIGTERM)
+		jobtest.Eventually(t, "it has unmounted", func() bool { return !jobtest.Mounted(j.Mounts[gone]) })
+		j.Mounts = []string{j.Mounts[1-gone], j.Mounts[1-gone]}
+		j.write("x", 2, 0)
+		j.writeHeader("x", header(2))
+		j.wantPublished("x", 1)
+		j.write("x", 2, 1, 2, 3)
+		j.wantHeader("x", header(2), 2)
+		j.terminate()
+	}
+}
+
 func TestAHeaderWriteDoesNotSpareARestartItsCheck(t *testing.T) {
 	j := start(t, withHeader(small()), jobtest.Options{})
 	j.write("x", 1, 0, 1, 2, 3)

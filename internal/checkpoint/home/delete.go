@@ -152,17 +152,19 @@ func (h *Home) UnlinkFile(t Target) error {
 }
 
 // MayUnlinkReal comes before a real file under a block's name is removed. It waits for the dumps that are being
-// published, and refuses if a newer one has failed. One that ranks have yet to finish is no reason, since a rank
-// may delete its old file as soon as it has written its new one.
+// published, and refuses if a newer one has failed, or has only a short block in this one's place. One that others
+// have yet to finish is no reason, since a rank may delete its old file as soon as it has written its new one.
 func (h *Home) MayUnlinkReal(t Target, waiting func()) error {
 	return h.run(t, func(c *checkpoint) error {
 		stuck := false
 		c.each(".", func(other *checkpoint) {
-			if other.publishing() {
+			if other.publishing() && other.header.writers == 0 {
 				waiting()
 				other.awaitSealed()
 			}
-			stuck = stuck || slices.ContainsFunc(other.generations, func(g *generation) bool { return g.begun && g.stuck(c.array) })
+			stuck = stuck || slices.ContainsFunc(other.generations, func(g *generation) bool {
+				return g.begun && g.stuck(c.array) && (t.Rank == AllRanks || g.blocks[t.Rank].short)
+			})
 		})
 		if (stuck || c.history.LostSince(0)) && !c.history.Superseded(c.file) {
 			return fmt.Errorf("it is kept: a newer dump was not published, so it may be part of the last good dump: %w", unix.EBUSY)

@@ -1,6 +1,7 @@
 package home
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"time"
@@ -28,7 +29,6 @@ type Header struct {
 	Bytes   []byte // nil if there is no file
 	Mtime   unix.Timespec
 	Payload bool // the file goes on past the header
-	Last    bool // it is written after every node has stopped
 }
 
 type headerState struct {
@@ -147,7 +147,6 @@ func (c *checkpoint) closeHeader(writer process.ID) error {
 func (c *checkpoint) abandonHeader() {
 	if s := &c.header; s.writers > 0 {
 		defer s.restored()
-		s.own.Last = true
 		_ = c.headerFailed(c.restoreHeader(s.own, s.shown))
 	}
 }
@@ -204,6 +203,16 @@ func (c *checkpoint) headerFailed(err error) error {
 		c.job.ReportIncomplete(c.file, fmt.Errorf("its header may be that of another dump: %s", err.Error()))
 	}
 	return err
+}
+
+// MoveFile is AwaitFile before a final name is renamed, which must not take another dump's header along.
+func (h *Home) MoveFile(t Target) error {
+	return cmp.Or(h.AwaitFile(t), h.run(t, func(c *checkpoint) error {
+		if s := &c.header; len(c.generations) == 0 && slices.Equal(s.shown, s.own.Bytes) {
+			return nil
+		}
+		return c.awaitHeader()
+	}))
 }
 
 // awaitHeader waits for the final name to be closed, and gives up the lock meanwhile.
