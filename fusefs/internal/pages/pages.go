@@ -57,18 +57,20 @@ type Inode struct {
 
 	mu       sync.Mutex
 	refusals uint64
-	from, to int64 // the refused reads since the pages were last dropped lie between these
+	from, to int64          // the refused reads since the pages were last dropped lie between these
+	stored   map[int64]bool // the offsets of the pages in which a last byte has been stored since then
 }
 
 // Refuses reports whether a read into pages that lies wholly past the end of the file is to fail.
 //
 // The kernel takes a short read for the end of the file, but of several it heeds only the first to be answered,
 // and the others leave pages of zeros before that end. So reading ahead must fail there. If the kernel really
-// needs one of those pages it asks again, for that page alone.
+// needs one of those pages it asks again, for that page alone. A page that holds a stored byte is never read
+// ahead, so the kernel asks for it only once.
 func (n *Inode) Refuses(off int64, length int) bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if length <= os.Getpagesize() && n.from <= off && off < n.to {
+	if length <= os.Getpagesize() && (n.from <= off && off < n.to || n.stored[off]) {
 		return false
 	}
 	if n.to == 0 || off < n.from {
@@ -77,6 +79,15 @@ func (n *Inode) Refuses(off int64, length int) bool {
 	n.to = max(n.to, off+int64(length))
 	n.refusals++
 	return true
+}
+
+func (n *Inode) noteStored(off int64) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.stored == nil {
+		n.stored = map[int64]bool{}
+	}
+	n.stored[off-off%int64(os.Getpagesize())] = true
 }
 
 // Told notes a size that the kernel is about to be given.
@@ -209,10 +220,10 @@ func (k *Copy) refresh(size int64) (err error) {
 	}
 	if known {
 		k.inode.Told(size)
+		k.inode.noteStored(size - 1)
 		k.cache.Kernel.InodeNotifyStoreCache(k.id, size-1, last)
 	}
-	// A byte that was stored past this end has left a page that the kernel would ask for only once.
-	if fills || k.inode.filled.Load() > 0 || size < k.inode.largest.Load() {
+	if fills || k.inode.filled.Load() > 0 {
 		k.drop()
 	}
 	return err
@@ -227,6 +238,7 @@ func (k *Copy) drop() {
 	k.cache.Kernel.InodeNotify(k.id, 0, 0)
 	n.mu.Lock()
 	defer n.mu.Unlock()
+	n.stored = nil
 	if n.refusals == before { // otherwise the kernel may be about to ask again
 		n.from, n.to = 0, 0
 	}
