@@ -1,10 +1,12 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"slices"
@@ -52,14 +54,17 @@ func (o options) exchange(ctx context.Context) (_ page.Page, err error) {
 		senders   []sender
 		rate, cpu stats.Series
 	}
-	tcp, nodes := &path{name: "raw TCP"}, &path{name: "the exchange"}
-	if tcp.senders, err = overTCP(later); err != nil {
+	tcp, spread, nodes := &path{name: "raw TCP"}, &path{name: "raw TCP into as much memory"}, &path{name: "the exchange"}
+	if tcp.senders, err = overTCP(1, later); err != nil {
+		return page.Page{}, err
+	}
+	if spread.senders, err = overTCP(extents*(senders-1)/senders, later); err != nil {
 		return page.Page{}, err
 	}
 	if nodes.senders, err = overShuffle(strings.ReplaceAll(o.dir, "{node}", "0"), later); err != nil {
 		return page.Page{}, err
 	}
-	order := []*path{tcp, nodes}
+	order := []*path{tcp, spread, nodes}
 	for range o.repeat {
 		for _, p := range order {
 			began, used := time.Now(), processorTime()
@@ -67,14 +72,14 @@ func (o options) exchange(ctx context.Context) (_ page.Page, err error) {
 			if err != nil {
 				return page.Page{}, err
 			}
-			bytes := float64(pieces * piece)
-			p.rate.Add(bytes / 1e6 / time.Since(began).Seconds())
-			p.cpu.Add((processorTime() - used).Seconds() / (bytes / 1e9))
+			moved := float64(pieces * piece)
+			p.rate.Add(moved / 1e6 / time.Since(began).Seconds())
+			p.cpu.Add((processorTime() - used).Seconds() / (moved / 1e9))
 		}
 		slices.Reverse(order)
 	}
 	table := [][]string{{"path", "MB/s", "CPU s/GB"}}
-	for _, p := range []*path{tcp, nodes} {
+	for _, p := range []*path{tcp, spread, nodes} {
 		table = append(table, []string{p.name, p.rate.String(), p.cpu.String()})
 	}
 	return page.Page{
@@ -112,7 +117,9 @@ func noise() []byte {
 	return p
 }
 
-func overTCP(later func(func() error)) (all []sender, err error) {
+// overTCP has each receiver go round a buffer of that many pieces. One piece stays in the processor's cache, as
+// extents cannot.
+func overTCP(pieces int, later func(func() error)) (all []sender, err error) {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		return nil, err
@@ -130,8 +137,8 @@ func overTCP(later func(func() error)) (all []sender, err error) {
 		}
 		go func() {
 			defer in.Close()
-			for room := noise(); ; {
-				if _, err := in.Read(room); err != nil {
+			for room, at := bytes.Repeat(noise(), pieces), 0; ; at = (at + piece) % len(room) {
+				if _, err := io.ReadFull(in, room[at:][:piece]); err != nil {
 					return
 				}
 			}
