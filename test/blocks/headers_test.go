@@ -37,6 +37,13 @@ func (j job) wantHeader(step string, p []byte, dump int) {
 	wantFile(j.t, j.final(step), p, j.rule.Payload(uint64(dump)), j.rule.Element)
 }
 
+func (j job) wantIncomplete(step string) {
+	j.t.Helper()
+	if r := jobtest.Lexfs(j.t, "check", j.final(step)); r.Code != 1 || !strings.Contains(r.Stdout, "incomplete") {
+		j.t.Errorf("the file has another dump's header, and check gave %+v", r)
+	}
+}
+
 func (j job) crash() {
 	for _, d := range j.Daemons {
 		d.Signal(syscall.SIGKILL)
@@ -145,9 +152,7 @@ func TestAHeaderThatCannotBePutBackIsReported(t *testing.T) {
 	must(t, f.Chmod(0o444))
 	wantErrno(t, f.Close(), syscall.EACCES)
 	j.wantFailure("its header may be that of another dump")
-	if r := jobtest.Lexfs(t, "check", j.final("x")); r.Code != 1 || !strings.Contains(r.Stdout, "incomplete") {
-		t.Errorf("dump 1 has the header of dump 2, and check gave %+v", r)
-	}
+	j.wantIncomplete("x")
 }
 
 func TestACrashWhileAnotherDumpsHeaderIsShownIsReported(t *testing.T) {
@@ -158,9 +163,7 @@ func TestACrashWhileAnotherDumpsHeaderIsShownIsReported(t *testing.T) {
 	j.write("x", 2, 0)
 	j.open(j.at(0, "x.lat"), os.O_RDWR)
 	j.crash()
-	if r := jobtest.Lexfs(t, "check", j.final("x")); r.Code != 1 || !strings.Contains(r.Stdout, "incomplete") {
-		t.Errorf("dump 1 has the header of dump 2, and check gave %+v", r)
-	}
+	j.wantIncomplete("x")
 }
 
 // If it left flight before that, a crash in between would leave dump 1 with the header of dump 2, and no record.
@@ -197,9 +200,7 @@ func TestAChildsCloseDoesNotEndTheFlightOfAHeader(t *testing.T) {
 	dd.Stdin, dd.Stdout = bytes.NewReader(header(2)), j.open(j.at(0, "x.lat"), os.O_WRONLY)
 	must(t, dd.Run())
 	j.crash()
-	if r := jobtest.Lexfs(t, "check", j.final("x")); r.Code != 1 || !strings.Contains(r.Stdout, "incomplete") {
-		t.Errorf("dump 1 has the header of dump 2, and check gave %+v", r)
-	}
+	j.wantIncomplete("x")
 }
 
 func TestARenameDoesNotTakeAnotherDumpsHeaderAlong(t *testing.T) {
