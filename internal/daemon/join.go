@@ -121,7 +121,6 @@ func (d *Daemon) listen(addr string, secret []byte) (err error) {
 	if err != nil {
 		return exit.Errorf(exit.Unable, "node %d cannot listen for its peers: %w; choose another --listen or --interface", c.Node, err)
 	}
-	methodHello.Serve(d.wire, func(int, none) (hello, error) { return d.hello, nil })
 	methodJoin.Serve(d.wire, func(from int, req joinRequest) (map[int]string, error) {
 		d.wire.SetPeer(from, req.Addr)
 		d.addresses.enter(from, req)
@@ -153,6 +152,8 @@ func (d *Daemon) lead(listen string) (removeProbes func(), err error) {
 	}
 	r := state.Rendezvous{Nodes: c.Nodes, Terms: c.sharedSettings(), Run: c.Run, Addr: d.wire.FirstAddr(), Addrs: d.wire.Addr(), Secret: secret}
 	if removeProbes, err = d.makeProbes(); err == nil {
+		// Registering the handler only now is what orders its reads after the last change to the answer.
+		methodHello.Serve(d.wire, func(int, none) (hello, error) { return d.hello, nil })
 		err = d.attempt.Publish(r)
 	}
 	if err != nil {
