@@ -37,6 +37,23 @@ func (j job) wantHeader(step string, p []byte, dump int) {
 	wantFile(j.t, j.final(step), p, j.rule.Payload(uint64(dump)), j.rule.Element)
 }
 
+// beginSecondDump publishes dump 1 of x, and has rank 0 alone write its block of dump 2.
+func (j job) beginSecondDump() {
+	j.t.Helper()
+	j.write("x", 1, 0, 1, 2, 3)
+	j.write("x", 2, 0)
+}
+
+// showSecondHeader leaves x.lat open, with dump 1's payload under the header of the unfinished dump 2.
+func (j job) showSecondHeader() {
+	j.t.Helper()
+	j.writeHeader("x", header(1))
+	j.write("x", 1, 0, 1, 2, 3)
+	j.writeHeader("x", header(2))
+	j.write("x", 2, 0)
+	j.open(j.at(0, "x.lat"), os.O_RDWR)
+}
+
 func (j job) wantIncomplete(step string) {
 	j.t.Helper()
 	if r := jobtest.Lexfs(j.t, "check", j.final(step)); r.Code != 1 || !strings.Contains(r.Stdout, "incomplete") {
@@ -124,11 +141,7 @@ func TestAHeaderGoesWithItsDump(t *testing.T) {
 // Whoever opens the final name is shown the newest header, which is not the published dump's.
 func TestAHeaderThatIsOpenAtTerminationIsPutBack(t *testing.T) {
 	j := start(t, withHeader(small()), jobtest.Options{})
-	j.writeHeader("x", header(1))
-	j.write("x", 1, 0, 1, 2, 3)
-	j.writeHeader("x", header(2))
-	j.write("x", 2, 0)
-	j.open(j.at(0, "x.lat"), os.O_RDWR)
+	j.showSecondHeader()
 	j.terminate()
 	j.wantFailure("missing: ranks 1")
 	j.wantHeader("x", header(1), 1)
@@ -145,8 +158,7 @@ func TestAHeaderThatCannotBePutBackIsReported(t *testing.T) {
 		cmd.Path, cmd.Args = bound.Path, bound.Args
 	}})
 	j.writeHeader("x", header(1))
-	j.write("x", 1, 0, 1, 2, 3)
-	j.write("x", 2, 0)
+	j.beginSecondDump()
 	f := j.open(j.at(0, "x.lat"), os.O_RDWR)
 	j.writeAt(f, header(2), 0)
 	must(t, f.Chmod(0o444))
@@ -157,11 +169,7 @@ func TestAHeaderThatCannotBePutBackIsReported(t *testing.T) {
 
 func TestACrashWhileAnotherDumpsHeaderIsShownIsReported(t *testing.T) {
 	j := start(t, withHeader(small()), jobtest.Options{})
-	j.writeHeader("x", header(1))
-	j.write("x", 1, 0, 1, 2, 3)
-	j.writeHeader("x", header(2))
-	j.write("x", 2, 0)
-	j.open(j.at(0, "x.lat"), os.O_RDWR)
+	j.showSecondHeader()
 	j.crash()
 	j.wantIncomplete("x")
 }
@@ -169,8 +177,7 @@ func TestACrashWhileAnotherDumpsHeaderIsShownIsReported(t *testing.T) {
 // If it left flight before that, a crash in between would leave dump 1 with the header of dump 2, and no record.
 func TestAFileStaysInFlightUntilItsHeaderIsBack(t *testing.T) {
 	j := start(t, withHeader(small()), jobtest.Options{})
-	j.write("x", 1, 0, 1, 2, 3)
-	j.write("x", 2, 0)
+	j.beginSecondDump()
 	jobtest.Lexfs(t, "sync", j.Mounts[0])
 	flights := func() (n int) {
 		journals, _ := filepath.Glob(j.Backing + "/.lexfs-test/*/journal*")
@@ -194,8 +201,7 @@ func TestAFileStaysInFlightUntilItsHeaderIsBack(t *testing.T) {
 
 func TestAChildsCloseDoesNotEndTheFlightOfAHeader(t *testing.T) {
 	j := start(t, withHeader(small()), jobtest.Options{})
-	j.write("x", 1, 0, 1, 2, 3)
-	j.write("x", 2, 0)
+	j.beginSecondDump()
 	dd := exec.Command("dd", "conv=notrunc,fsync")
 	dd.Stdin, dd.Stdout = bytes.NewReader(header(2)), j.open(j.at(0, "x.lat"), os.O_WRONLY)
 	must(t, dd.Run())
@@ -205,8 +211,7 @@ func TestAChildsCloseDoesNotEndTheFlightOfAHeader(t *testing.T) {
 
 func TestARenameDoesNotTakeAnotherDumpsHeaderAlong(t *testing.T) {
 	j := start(t, withHeader(small()), jobtest.Options{})
-	j.write("x", 1, 0, 1, 2, 3)
-	j.write("x", 2, 0)
+	j.beginSecondDump()
 	f := j.open(j.at(0, "x.lat"), os.O_WRONLY)
 	j.writeAt(f, header(2), 0)
 	wantErrno(t, os.Rename(j.at(0, "x.lat"), j.at(0, "old.lat")), syscall.EBUSY)
